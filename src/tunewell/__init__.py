@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from tunewell.backends.hip.source import HIP
     from tunewell.backends.opencl.source import OpenCL
     from tunewell.backends.python import Python
+    from tunewell.check.standard import Tolerance
     from tunewell.core.counters import stats
     from tunewell.core.device import Device
     from tunewell.core.errors import ArgumentError, Error, NotTuned, TuningError
     from tunewell.core.hints import Inline, Unroll
     from tunewell.core.options import configure, options
     from tunewell.core.space import Space
-    from tunewell.measure.tolerance import Tolerance
     from tunewell.runtime.decision import Decision
     from tunewell.runtime.kernel import Kernel
     from tunewell.runtime.op import Op
@@ -65,7 +65,7 @@ _NAMES_BY_MODULE = {
     "core.hints": ("Inline", "Unroll"),
     "core.options": ("configure", "options"),
     "core.space": ("Space",),
-    "measure.tolerance": ("Tolerance",),
+    "check.standard": ("Tolerance",),
     "runtime.decision": ("Decision",),
     "runtime.kernel": ("Kernel",),
     "runtime.op": ("Op",),

@@ -75,7 +75,7 @@ def test_copies_keep_strides_alignment_and_aliasing():
 
 
 def test_f14_inputs_are_not_copied_and_cannot_be_spoilt():
-    weights, table, shared = ones(), ones(), set()
+    weights, table, shared = np.arange(64.0), np.arange(64.0), set()
     table.flags.writeable = False
 
     def function(w, t, y, *, MODE):
@@ -85,7 +85,7 @@ def test_f14_inputs_are_not_copied_and_cannot_be_spoilt():
         y[:] = w
 
     decision = kernel(function, outputs=["y"]).resolve(weights, table, ones())
-    assert (shared, weights.sum(), statuses(decision, "MODE")) == ({True}, 64, {0: "ok", 1: "launch_error"})
+    assert (shared, weights.sum(), statuses(decision, "MODE")) == ({True}, 2016, {0: "ok", 1: "launch_error"})
 
 
 def test_results_of_any_shape_are_compared():

@@ -106,7 +106,7 @@ def test_an_unsatisfiable_huge_space_ends(where):
 
 
 def test_a_list_keeps_its_order_and_drops_repeats():
-    configs = listed([{"a": 2, "b": "x"}, {"a": 1}, {"b": "x", "a": 2.0}])
+    configs = listed([{"a": 2, "b": "x"}, {"a": 1}, {"b": "x", "a": 2}])
     assert [configs.config(point) for point in configs.listing(9)] == [{"a": 2, "b": "x"}, {"a": 1}]
     assert configs.point({"a": 1}) == (1, ABSENT)
     assert configs.valid_point({"a": 1, "b": "x"}) is None
@@ -141,7 +141,7 @@ def test_a_column_has_the_positions_of_its_values(column):
 
 
 def test_a_list_tells_true_from_one():
-    configs = listed([{"a": 1}, {"a": True}, {"a": 1.0}, {"a": "1"}])
+    configs = listed([{"a": 1}, {"a": True}, {"a": 1}, {"a": "1"}])
     assert [repr(configs.config(point)["a"]) for point in configs.listing(9)] == ["1", "True", "'1'"]
 
 
@@ -171,3 +171,11 @@ def test_a_small_rival_is_drawn_beside_a_huge_one():
         "huge",
         "plain",
     }
+
+
+@pytest.mark.parametrize("values", [[1, 1.0], [0.0, -0.0], [(1, 2), (1.0, 2)]])
+def test_equal_values_that_a_kernel_may_take_differently_are_refused(values):
+    with pytest.raises(tw.Error, match="would both be stored as"):
+        tw.Space({"a": values})
+    with pytest.raises(tw.Error, match="would both be stored as"):
+        tw.Space.of([{"a": each} for each in values])

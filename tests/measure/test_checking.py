@@ -5,7 +5,8 @@ from projects import SAXPY, ones, saxpy, statuses
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
-from tunewell.measure.tolerance import Expected
+from tunewell.check.closeness import Precision
+from tunewell.check.expected import Expected
 
 pytestmark = pytest.mark.usefixtures("primed")
 
@@ -24,7 +25,8 @@ def copier(modes, **keywords):
 
 
 def fault(got, want, **tolerance):
-    return Expected(want, tw.Tolerance(**tolerance)).fault(got, "y")
+    mismatch = Expected(want, Precision(tw.Tolerance(**tolerance))).mismatch(got, "y")
+    return mismatch and mismatch.detail
 
 
 @pytest.mark.parametrize(

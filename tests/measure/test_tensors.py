@@ -10,8 +10,9 @@ from stub_gpu import H100, Interface
 
 import tunewell as tw
 from tunewell.backends.accelerator import Accelerator
-from tunewell.measure import tolerance
-from tunewell.measure.tolerance import Expected
+from tunewell.check import values
+from tunewell.check.closeness import Precision
+from tunewell.check.expected import Expected
 
 
 @pytest.fixture
@@ -20,10 +21,7 @@ def gpu(monkeypatch):
     interface = Interface(H100)
     accelerator = Accelerator(interface, interface.place())
     monkeypatch.setattr("tunewell.backends.python.accelerator_of", lambda tensor: accelerator)
-    monkeypatch.setattr(tolerance, "_is_on_device", torch.is_tensor)
-    monkeypatch.setattr(
-        tolerance, "_on_host", lambda value: value.detach().numpy() if torch.is_tensor(value) else value
-    )
+    monkeypatch.setattr(values, "is_on_device", torch.is_tensor)
     return interface
 
 
@@ -76,6 +74,7 @@ NUMBERS = st.sampled_from([0.0, 1.0, 1.00005, 1.005, -1.0, 3e4, 1e-30, np.inf, -
 def test_comparing_on_the_device_gives_the_hosts_verdict(pairs, dtype):
     got, want = torch.tensor(pairs, dtype=torch.float64).reshape(-1, 2).to(getattr(torch, dtype)).unbind(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tolerance, "_is_on_device", torch.is_tensor)
-        there = Expected(want, tw.Tolerance())._is_close_on_device(got)
-    assert there == (Expected(want, tw.Tolerance()).fault(got, "x") is None)
+        patch.setattr(values, "is_on_device", torch.is_tensor)
+        there = Expected(want, Precision(tw.Tolerance())).mismatch(got, "x")
+    here = Expected(want, Precision(tw.Tolerance())).mismatch(got, "x")
+    assert (there and there.reason) == (here and here.reason)

@@ -215,16 +215,17 @@ def test_f31_children_that_are_forked_during_and_after_tuning_work_and_so_does_t
 def test_f32_a_warm_call_runs_no_python_and_touches_no_file(project):
     code = """
         names = [f"a{at}" for at in range(8)]
-        text = f"void empty(long n, {', '.join('int ' + name for name in names)}, float *y) {{}}"
+        text = f"void empty(long n, {', '.join('int ' + name for name in names)}, float *y) {{ y[0] = n; }}"
         two = tw.Space({"V": [0, 1]})
         compiled = tw.Kernel("empty", tw.C(text), space=two, key=["n"], bucket={"n": tw.pow2})
         python = tw.Kernel("py", tw.Python(lambda *args, V: None), space=two)
         y, events, frames = np.ones(4, "f4"), [], []
-        compiled(1024, *range(8), y), python(1024, *range(8), y)
+        for number in range(1000):
+            compiled(1000 + number % 25, *[number] * 8, y), python(number, *range(8), y)
         watched = "open", "os.", "subprocess"
         sys.addaudithook(lambda event, _: event.startswith(watched) and events.append(event))
-        for n in range(1000, 1025):
-            compiled(n, *range(8), y)
+        for number in range(1001, 1400, 4):  # These are new, but of kinds that have been met.
+            compiled(1001, *[number] * 8, y), python(number, *range(8), y)
         sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
         for number in range(1000):
             compiled(1000 + number % 25, *[number] * 8, y)

@@ -228,13 +228,13 @@ def test_inherit_takes_an_earlier_build_s_winner_after_one_check(spent):
             "k", tw.Python(function), space=tw.Space({"V": [9, 1, 4]}), reference=lambda: {"return": 0}
         )
 
-    make(None).resolve(), spent("trials")
+    make(None).resolve(), spent("trials"), spent("checks")
     tw.configure(inherit=True)
     outcomes = [
-        (each.origin, each.config["V"], each.time_ms is None, spent("trials"))
+        (each.origin, each.config["V"], each.time_ms is None, spent("trials"), spent("checks"))
         for each in (make(wrong).resolve() for wrong in (0, 0, 1))
     ]
-    assert outcomes == [("inherited", 1, True, 1), ("inherited", 1, True, 0), ("tuned", 4, False, 4)]
+    assert outcomes == [("inherited", 1, True, 0, 1), ("inherited", 1, True, 0, 1), ("tuned", 4, False, 3, 1)]
 
 
 def test_a_config_that_is_known_to_be_wrong_is_served_on_no_rung(tmp_path, home):

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from tunewell.backends.accelerator import Accelerator
-    from tunewell.backends.protocol import Variant
+    from tunewell.backends.protocol import Call, Variant
     from tunewell.core.space import Outline
 
 Timer = Callable[[Callable[[], object], "Variant"], float]
+
+
+class Trial(NamedTuple):
+    """One run on some copies. `finish` may undo what `run` wrote, so a check reads the outputs in between."""
+
+    run: Callable[[], Any]
+    finish: Callable[[], object] = tuple
+
+    def whole(self) -> Callable[[], Any]:
+        return self.run if self.finish is tuple else lambda: (self.run(), self.finish())
 
 
 class Launching:
@@ -26,9 +36,13 @@ class Launching:
     def __init__(self, accelerator: Accelerator | None) -> None:
         self.accelerator = accelerator
 
-    def trial(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        """One run on these copies. Raises `BuildError` if the variant cannot be loaded."""
-        return functools.partial(variant.launcher(), *args, **kwargs)
+    def trial(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trial:
+        """Raises `BuildError` if the variant cannot be loaded."""
+        return Trial(functools.partial(variant.launcher(), *args, **kwargs))
+
+    def programs(self, variant: Variant, call: Call) -> int | None:
+        """How many instances of the kernel a launch starts, where that is known."""
+        return None
 
     def status_of(self, error: BaseException) -> str:
         return "launch_error"

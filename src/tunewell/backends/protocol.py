@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from tunewell.core.arrays import Array
 from tunewell.core.device import Device
-from tunewell.core.records import Build
+from tunewell.core.records import NOTHING, Build
 from tunewell.core.space import Parameter
 from tunewell.core.values import Config, Problem
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from tunewell.toolchain.binaries import Shelf
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+AUTOCAST = "torch.autocast"
+ORDINARY_ALIGNMENT = 16  # The least that NumPy gives a new array, and the most that a GPU's loads need.
 
 
 class Call(NamedTuple):
@@ -32,6 +35,34 @@ class Call(NamedTuple):
     declared: tuple[str, ...]  # Those outputs that the source says it does write.
     open: tuple[str, ...]  # Arrays whose dtype the source leaves open.
     launching: Launching | None = None  # Where trials run in the caller, on PyTorch tensors.
+    accumulated: Collection[str] = ()  # Outputs that it may add to by atomics, which their caller clears.
+    grid: tuple[int, ...] = ()  # Extents that the kernel can see beside its arguments.
+    modes: Mapping[str, Any] = NOTHING  # What else belongs to the problem, such as `AUTOCAST`.
+
+
+class Sensitivity(NamedTuple):
+    """What about a call can make a config go wrong, beside its dtypes, layouts and numbers."""
+
+    alignment: int = 1  # Addresses that are multiples of this are all alike to it.
+    sees_extents: bool = False  # Whether it is told its arrays' shapes.
+    specialised: frozenset[str] = frozenset()  # Arguments that give other code for each value.
+    reads_problem: bool = False  # Whether its code may depend on the key's actual values.
+    is_opaque: bool = False  # Whether it can change while its build stays the same.
+    heeds_autocast: bool = False
+    heeds_place: bool = True  # Whether it runs on the device that its tensors are on.
+
+
+class Watch(NamedTuple):
+    """What a gate must tell calls apart by, beyond all that `bind` checks."""
+
+    exact: frozenset[str] = frozenset()  # Arguments whose values count, or whose shapes and strides do.
+    # For each of the others: from its value or shape to a number for its kind of size and its bucket.
+    kinds: Callable[[str], Mapping[Any, int]] | None = None
+    bucketed: frozenset[str] = frozenset()
+    sensitivity: Sensitivity = Sensitivity()
+
+    def aligned_to(self, alignment: int) -> Watch:
+        return self._replace(sensitivity=self.sensitivity._replace(alignment=alignment))
 
 
 class Remote(NamedTuple):
@@ -101,6 +132,9 @@ class Program(Protocol):
     def about(self) -> Mapping[str, Any]:
         """The build in words, which `explain` compares."""
 
+    @property
+    def sensitivity(self) -> Sensitivity: ...
+
     def device(self) -> Device: ...
 
     def is_capturing(self) -> bool:
@@ -121,8 +155,7 @@ class Program(Protocol):
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         """Slow set-up that a search may do beside its first compiles."""
 
-    def gate(self, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate:
-        """A warm path that tells calls apart by the `watched` arguments, and by all that `bind` checks."""
+    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate: ...
 
     def probes(self) -> Probes: ...
 

@@ -6,19 +6,32 @@ import functools
 import inspect
 import sys
 from array import array as ArrayType
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tunewell.backends.accelerator import accelerator_of, is_torch_capturing
 from tunewell.backends.launching import Launching
-from tunewell.backends.protocol import Call, Gate, Miss, Probes, Program, Refused, Source
+from tunewell.backends.protocol import (
+    AUTOCAST,
+    Call,
+    Gate,
+    Miss,
+    Probes,
+    Program,
+    Refused,
+    Sensitivity,
+    Source,
+    Watch,
+)
 from tunewell.backends.python_gate import PythonGate
+from tunewell.backends.warm_keys import autocast_dtypes
 from tunewell.core.arrays import Array, HostArray, array_of, is_tensor, tensor_array
 from tunewell.core.device import Device
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.host import host_device
+from tunewell.core.nesting import arrays_in
 from tunewell.core.records import Build
 from tunewell.core.space import Parameter
 from tunewell.core.values import Config, Problem, digest
@@ -32,7 +45,7 @@ _Kind = inspect.Parameter
 class Python(Source):
     """A Python function, which takes its config as keyword arguments.
 
-    It may write any writable array, unless `outputs` names those that it does. Naming them saves
+    It may change any of its arguments, unless `outputs` names those that it does. Naming them saves
     copying the others for every trial.
     """
 
@@ -50,6 +63,7 @@ class Python(Source):
 
 class _Function:
     compiles = False
+    sensitivity = Sensitivity(sees_extents=True, is_opaque=True, heeds_autocast=True)
 
     def __init__(
         self,
@@ -91,7 +105,8 @@ class _Function:
         bound.apply_defaults()
         named = dict(bound.arguments)
         named |= named.pop(self._spare) if self._spare else {}
-        accelerator = next(filter(None, map(accelerator_of, _tensors(named.values()))), None)
+        tensors = [each for value in named.values() for each in arrays_in(value) if is_tensor(each)]
+        accelerator = next(filter(None, map(accelerator_of, tensors)), None)
         arrays = {
             name: array
             for name, value in named.items()
@@ -111,7 +126,11 @@ class _Function:
         if outputs is None:
             outputs = tuple(name for name in named if name not in arrays or arrays[name].is_writable)
         launching = Launching(accelerator) if accelerator else None
-        return Call(args, kwargs, named, arrays, outputs, self._outputs or (), tuple(arrays), launching)
+        casts = autocast_dtypes() if tensors else ()
+        modes = {AUTOCAST: " ".join(map(":".join, casts))} if casts else {}
+        return Call(
+            args, kwargs, named, arrays, outputs, self._outputs or (), tuple(arrays), launching, modes=modes
+        )
 
     def variant_name(self, config: Config, call: Call, problem: Problem) -> Hashable:
         return tuple((name, id(value)) for name, value in config.items())  # The variant keeps them alive.
@@ -125,8 +144,8 @@ class _Function:
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         return ()
 
-    def gate(self, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate:
-        return PythonGate(self.names, watched, miss)
+    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+        return PythonGate(self.names, watch, miss)
 
     def probes(self) -> Probes:
         from tunewell.backends.c.support import cpu_probes
@@ -149,19 +168,6 @@ class _Configured:
 
     def remote(self, call: Call, shelf: Shelf) -> None:
         return None
-
-
-def _tensors(values: Iterable[Any]) -> Iterator[Any]:
-    """Those among the arguments, and in their lists, tuples and dicts."""
-    for value in values if "torch" in sys.modules else ():
-        items = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else [value]
-        )
-        yield from filter(is_tensor, items)
 
 
 def _array_of(value: Any, name: str) -> Array | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from tunewell.backends.protocol import Call, Miss, Variant
+from tunewell.backends.protocol import Call, Miss, Variant, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, ReaderFor, WarmKeys
 
 
@@ -13,9 +13,14 @@ class PythonGate:
     """The arguments are those of `WarmKeys`, and what to call with a key that it does not know."""
 
     def __init__(
-        self, names: Sequence[str], watched: Collection[str], miss: Miss, reader_for: ReaderFor | None = None
+        self,
+        names: Sequence[str],
+        watch: Watch,
+        miss: Miss,
+        reader_for: ReaderFor | None = None,
+        launcher: Callable[[Variant], Callable[..., Any]] = lambda variant: variant.launcher(),
     ) -> None:
-        keys = WarmKeys(names, watched, reader_for)
+        keys, self._launcher = WarmKeys(names, watch, reader_for), launcher
         self._table: dict[Hashable, Callable[..., Any]] = {}
         find = self._table.get
 
@@ -28,10 +33,10 @@ class PythonGate:
                 return miss(key, args, kwargs)
             return run(*args, **kwargs) if kwargs else run(*args)
 
-        self.call, self.watch = call, keys.watch
+        self.call, self.widen = call, keys.widen
 
     def remember(self, key: Any, variant: Variant, call: Call) -> None:
-        self.remember_function(key, variant.launcher())
+        self.remember_function(key, self._launcher(variant))
 
     def remember_function(self, key: Any, function: Callable[..., Any]) -> None:
         if len(self._table) >= MOST_ENTRIES:

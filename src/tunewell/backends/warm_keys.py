@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
-from collections.abc import Callable, Collection, Hashable, Sequence
+import functools
+import struct
+import sys
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tunewell.core.arrays import SCALARS, array_of, is_tensor
+from tunewell.backends.protocol import Watch
+from tunewell.core.arrays import SCALARS, array_of, base_tensor, is_tensor, order_of, packed_step
 from tunewell.core.errors import Error
+from tunewell.core.forks import once
+from tunewell.core.nesting import arrays_in, is_stateless, visible_in
 from tunewell.core.options import SCOPE
 
 MOST_ENTRIES = 1 << 16
@@ -19,23 +26,24 @@ Reader = Callable[[Any], Hashable]
 ReaderFor = Callable[[Any, bool], Reader | str | None]
 _KeyReader = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 
+# A factor of 0 or 1 hides whatever is done with it, so each is a kind of its own. Others give None.
+real_kind: Callable[[Any], int | None] = {0.0: 0, 1.0: 1}.get
+
 
 class WarmKeys:
     """`read(args, kwargs)` is a key. It is quickest for the types and keywords that it met first.
 
-    A key holds the scope of options, every type, each array's dtype and layout, and the `watched` values.
-    `names` are the arguments that can be passed by position. `reader_for(value, watched)` may know better
+    A key holds the scope of options, every type, each array's dtype and layout, and what `watch` asks for.
+    `names` are the arguments that can be passed by position. `reader_for(value, is_exact)` may know better
     what to read: it gives a function, or expressions of `{0}`.
     """
 
-    def __init__(
-        self, names: Sequence[str], watched: Collection[str], reader_for: ReaderFor | None = None
-    ) -> None:
-        self._names, self._watched, self._reader_for = list(names), set(watched), reader_for
-        self.watch(())
+    def __init__(self, names: Sequence[str], watch: Watch, reader_for: ReaderFor | None = None) -> None:
+        self._names, self._watch, self._reader_for = list(names), watch, reader_for
+        self.widen(())
 
-    def watch(self, names: Collection[str]) -> None:
-        self._watched = self._watched | set(names)
+    def widen(self, exact: Collection[str]) -> None:
+        self._watch = self._watch._replace(exact=self._watch.exact.union(exact))
         self._by_types: dict[Hashable, _KeyReader] = {}
         self.read: _KeyReader = self._read_any
 
@@ -50,17 +58,24 @@ class WarmKeys:
     def _written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _KeyReader:
         # Positions past the last name belong to it: it is a `*args`.
         names = [*self._names, *(self._names[-1:] or [""]) * len(args)][: len(args)]
-        values = (*args, *kwargs.values())
-        scope: dict[str, Any] = {"scope": SCOPE.get, "other": self._read_any, "mark": object()}
-        guards, parts = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"], ["mark", "scope()"]
+        values, watch = (*args, *kwargs.values()), self._watch
+        scope = {"scope": SCOPE.get, "other": self._read_any, **_HELPERS}
+        guards = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
+        parts = [str(next(_marks)), "scope()"]
         for at, (name, value) in enumerate(zip((*names, *kwargs), values, strict=True)):
-            scope[f"type{at}"] = type(value)
+            scope |= {f"type{at}": type(value), f"kinds{at}": watch.kinds and watch.kinds(name)}
             guards.append(f"type(x{at}) is type{at}")
-            watched = name in self._watched
-            part = (self._reader_for and self._reader_for(value, watched)) or _part_for(value, watched)
-            if callable(part):
+            own = self._reader_for and self._reader_for(value, name in watch.exact or name in watch.bucketed)
+            if callable(part := own or _part_for(value, name, watch)):
                 scope[f"read{at}"], part = part, f"read{at}({{0}})"
-            parts += [part.format(f"x{at}")] if part else []
+            parts += [part.format(f"x{at}", f"kinds{at}")] if part else []
+        if (
+            watch.sensitivity.heeds_autocast
+            and "torch" in sys.modules
+            and any(map(_may_hold_tensors, values))
+        ):
+            scope["is_autocasting"] = sys.modules["torch"]._C._is_any_autocast_enabled
+            parts.append("is_autocasting() and autocast_dtypes()")
         scope |= {f"name{at}": name for at, name in enumerate(kwargs, len(args))}
         lines = [
             "try:",
@@ -73,22 +88,70 @@ class WarmKeys:
         return scope["key"]  # type: ignore[no-any-return]
 
 
-def _part_for(value: object, watched: bool) -> str | Reader | None:
-    """What the key holds of such a value: expressions of `{0}`, or a function."""
+def number_reader(name: str, is_integer: bool, watch: Watch) -> Reader | None:
+    """What a launcher written in C keeps of a number that is not `exact`: the small int that this gives."""
+    if watch.kinds is None:
+        return None
+    return watch.kinds(name).__getitem__ if is_integer or name in watch.bucketed else real_kind
+
+
+def autocast_dtypes() -> tuple[tuple[str, str], ...]:
+    """What PyTorch now casts to, on each kind of device where it does."""
+    torch = sys.modules["torch"]
+    places = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))
+    return tuple((place, str(torch.get_autocast_dtype(place)).removeprefix("torch.")) for place in places)
+
+
+def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
+    """What the key holds of such a value: a function, or expressions of `{0}` and of its kinds, `{1}`."""
+    is_exact, has_kinds = name in watch.exact, watch.kinds is not None
     if type(value) in SCALARS or isinstance(value, np.generic | np.dtype | enum.Enum | type):
-        return "{0}" if watched else None
-    if isinstance(value, np.ndarray):
-        layout = "{0}.shape, {0}.strides" if watched else "flags & 1 or {0}.strides"  # 1 is C order.
-        return "{0}.dtype, (flags := {0}.flags.num), " + layout
-    if is_tensor(value):
-        layout = "{0}.shape, {0}.stride()" if watched else "{0}.is_contiguous() or {0}.stride()"
-        return "{0}.dtype, {0}.get_device(), " + layout
+        if is_exact or not has_kinds:
+            return "{0}" if is_exact else None
+        if name in watch.bucketed or isinstance(value, int | np.integer | np.bool_):
+            return "{1}[{0}]"
+        return "real_kind({0})" if isinstance(value, float | np.floating) else None
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        return _array_part(value, name, watch)
+    if (base := base_tensor(value)) is not value:
+        return _array_part(base, name, watch).replace("{0}", "{0}.base")
     try:
         if array_of(value, "") is not None:
             return _other_array
     except Error:
         return _other_array
-    return _other_value if watched else None
+    if is_exact or name in watch.bucketed:
+        return _other_value
+    if watch.kinds is None or is_stateless(value):
+        return None
+    return functools.partial(_contents, watch.kinds(name))
+
+
+def _array_part(array: Any, name: str, watch: Watch) -> str:
+    """For a NumPy array or a tensor."""
+    sensitivity = watch.sensitivity
+    if is_tensor(array):
+        parts = ["{0}.dtype", *["{0}.get_device()"] * sensitivity.heeds_place]
+        strides, is_plain, address = "{0}.stride()", "{0}.is_contiguous()", "{0}.data_ptr()"
+    else:
+        parts = ["{0}.dtype", "(flags := {0}.flags.num)"]
+        strides, is_plain = "{0}.strides", "flags & 1"  # 1 is C order.
+        address = "peek(id({0}) + 16).value" if layouts_are_known() else "{0}.ctypes.data"
+    if name in watch.exact:
+        parts += ["{0}.shape", strides]
+    else:
+        parts += (
+            ["{1}[{0}.shape]"] if watch.kinds and (sensitivity.sees_extents or name in watch.bucketed) else []
+        )
+        parts.append(f"{is_plain} or layout({{0}}.shape, {strides})")
+    if sensitivity.alignment > 1:
+        parts.append(f"{address} & {sensitivity.alignment - 1}")
+    return ", ".join(parts)
+
+
+@functools.lru_cache(MOST_ENTRIES)
+def _layout(shape: Sequence[int], strides: Sequence[int]) -> Hashable:
+    return order_of(shape, strides), packed_step(shape, strides)
 
 
 def _other_array(value: object) -> Hashable:
@@ -99,6 +162,44 @@ def _other_array(value: object) -> Hashable:
 def _other_value(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple([item if type(item) in SCALARS else _other_value(item) for item in value])
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        return value.dtype, value.shape
     if type(value).__name__ in ("dtype", "device", "function") or isinstance(value, np.generic | enum.Enum):
         return value  # type: ignore[no-any-return]
     raise TypeError  # It may change in place, so such a call is resolved every time.
+
+
+def _contents(kinds: Mapping[Any, int], value: Any) -> Hashable:
+    return tuple(
+        [
+            kinds[each]
+            if type(each) is int
+            else (each.dtype, getattr(each, "device", None), kinds[each.shape])
+            for each in visible_in(value)
+        ]
+    )
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict) or any(map(is_tensor, arrays_in(value)))
+
+
+@once
+def layouts_are_known() -> bool:
+    """Whether objects and arrays lie in memory as the launchers take them to."""
+    if sys.implementation.name != "cpython" or struct.calcsize("P") != 8 or object.__basicsize__ != 16:
+        return False
+    array = np.zeros((2, 3), np.float32)
+    _, kind, data, rank, _, _, _, dtype, flags = struct.unpack("nPPiPPPPi", ctypes.string_at(id(array), 68))
+    found = kind, data, rank, dtype, flags & 0x503
+    expected = id(np.ndarray), array.__array_interface__["data"][0], 2, id(array.dtype), 0x501
+    return found == expected and ctypes.string_at(dtype + 24, 3) == b"ff="
+
+
+_marks = iter(range(sys.maxsize))  # Keys that different code has read never match.
+_HELPERS: dict[str, Any] = {
+    "real_kind": real_kind,
+    "layout": _layout,
+    "peek": ctypes.c_size_t.from_address,
+    "autocast_dtypes": autocast_dtypes,
+}

@@ -14,12 +14,13 @@ from tunewell.catalog.bundle import Bundle, pack
 from tunewell.catalog.bundling import choose
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of
+from tunewell.check.shipping import with_evidence
 from tunewell.cli.common import DeviceOption, KernelOption, default_database, tell
 from tunewell.cli.transfer import MOST_LISTED, Inputs, counted_as
 from tunewell.core.errors import Error
 from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
-from tunewell.core.records import Measurement, StoredDecision
+from tunewell.core.records import Measurement, StoredDecision, is_check
 from tunewell.core.values import describe
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.compiler import find_compiler
@@ -67,7 +68,9 @@ def bundle(
     at_hand = list(
         itertools.chain(*(each.binaries() for each in bundles), *(each.binaries for each in homes))
     )
-    contents = choose(decisions, (each for each in records if isinstance(each, Measurement)), at_hand)
+    measurements = [each for each in records if isinstance(each, Measurement)]
+    decisions = with_evidence(decisions, measurements)
+    contents = choose(decisions, (each for each in measurements if not is_check(each)), at_hand)
     support = list(_support(at_hand, Home(options.home))) if contents.binaries else []
     selectors = list(
         dict.fromkeys(_selectors({each.kernel for each in decisions}, options.selectors, bundles, homes))

@@ -12,13 +12,14 @@ import numpy as np
 import typer
 
 import tunewell as tw
+from tunewell.check.closeness import Precision
+from tunewell.check.expected import Expected
 from tunewell.cli.common import JsonOption, print_json, print_table, tell
 from tunewell.cli.peaks import cpu_peaks
 from tunewell.core.device_lock import timing
 from tunewell.core.host import host_device
 from tunewell.core.values import describe
 from tunewell.measure.peaks import roofline
-from tunewell.measure.tolerance import Expected
 from tunewell.ops.gemm.kernel import matmul
 from tunewell.runtime.arguments import request_for
 
@@ -48,8 +49,8 @@ def demo(
     default = request.domain.config(request.default)
 
     matmul(*args)
-    if fault := Expected(a @ b, tw.Tolerance()).fault(c, "c"):
-        raise tw.TuningError(f"The tuned matmul disagrees with NumPy: {fault}. Please report this.")
+    if fault := Expected(a @ b, Precision(tw.Tolerance())).mismatch(c, "c"):
+        raise tw.TuningError(f"The tuned matmul disagrees with NumPy: {fault.detail}. Please report this.")
     configs = {"default": describe(default), "tuned": describe(decision.config), "NumPy's BLAS": ""}
     times = _seconds(
         {

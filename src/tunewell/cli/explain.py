@@ -87,7 +87,7 @@ def _answer(request: Request, lookup: Lookup) -> tuple[str | None, Offer | None,
     if offer := Resolution(request, lookup).foresee():
         return offer.origin, offer, f"Answer: {_told(offer)}"
     try:
-        served = f"A guess would be {_told(Chooser(request, lookup, dry=True).guess().offer)}"
+        served = f"A guess would be {_told(Chooser(request, lookup).guess().offer)}"
     except Error as error:
         served = str(error)
     if request.options.mode == "strict":

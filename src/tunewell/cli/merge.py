@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from tunewell.catalog.writing import Output
+from tunewell.check.shipping import with_evidence
 from tunewell.cli.common import DeviceOption, KernelOption, tell
 from tunewell.cli.transfer import MOST_LISTED, Inputs, ToOption, ValidatorOption, counted_as
+from tunewell.core.records import NO_PROBLEM
 from tunewell.formats.tunableop import differing_validators
 from tunewell.store.identity import record_order
 from tunewell.store.memory import without_collection
@@ -68,6 +70,12 @@ def merge(
         if output.format != "tunableop" and (differences := differing_validators(merged.decisions)):
             tell(f"warning: results under different validators are kept apart, as builds: {differences}.")
         if decisions_only:
-            inputs.write(output, sorted(merged.decisions, key=record_order()))
+            inputs.write(
+                output,
+                sorted(
+                    with_evidence(merged.decisions, merged.measured.measurements(problem=NO_PROBLEM)),
+                    key=record_order(),
+                ),
+            )
         else:
             inputs.write(output, itertools.chain(merged.measured.measurements(), merged.decisions))

@@ -19,7 +19,7 @@ from tunewell.core.values import Problem
 from tunewell.formats.problems import parse_assignments, read_problems
 from tunewell.runtime.arguments import device_for, request_for, require_tunable
 from tunewell.runtime.loading import load_kernels, namesake
-from tunewell.runtime.offline import Decided, Failure, Outcome, Task, decide, failure_of
+from tunewell.runtime.offline import Decided, Failure, Outcome, Task, decide, failure_of, modes_of
 from tunewell.runtime.tunable import Tunable
 
 _MOST_ERRORS_SHOWN = 50
@@ -146,9 +146,10 @@ def _tune_here(tasks: Sequence[Task], again: bool, outcomes: _Outcomes) -> None:
                     raise Error(
                         f"{kernel.name} was missed on {device}, and this is {here}. Tune it on such a device."
                     )
-                request = request_for(kernel, problem, layout)
-                (store := request.catalog.store).require_sound()
-                outcome: Outcome = decide(request)
+                with modes_of(problem):
+                    request = request_for(kernel, problem, layout)
+                    (store := request.catalog.store).require_sound()
+                    outcome: Outcome = decide(request)
             except Exception as error:
                 outcome = failure_of(error, task)
             if store:

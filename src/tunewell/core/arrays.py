@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -46,12 +47,11 @@ class Array:
 
     @property
     def order(self) -> str:
-        """`C`, `F`, or the axes from the longest stride to the shortest, such as `0-2-3-1`."""
-        axes = [axis for axis, length in enumerate(self.shape) if length > 1]
-        ranked = sorted(axes, key=lambda axis: -abs(self.strides[axis]))
-        if ranked == axes or not self.size:
-            return "C"
-        return "F" if ranked == axes[::-1] else "-".join(map(str, ranked))
+        return order_of(self.shape, self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.size or packed_step(self.shape, self.strides) in (self.itemsize, None)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -79,10 +79,7 @@ class HostArray(Array):
             torch = sys.modules["torch"]
             if not view.size:
                 return self.given.detach().clone()
-            tensor = torch.from_numpy(view).view(self.given.dtype)
-            if self.given.requires_grad and self.given.is_leaf:
-                tensor.requires_grad_().grad = None if self.given.grad is None else self.given.grad.clone()
-            return tensor
+            return like_tensor(self.given, torch.from_numpy(view).view(self.given.dtype))
         if (masked := sys.modules.get("numpy.ma")) and isinstance(self.given, masked.MaskedArray):
             return masked.MaskedArray(view, self.given.mask.copy(), fill_value=self.given.fill_value)
         if isinstance(self.given, np.ndarray) and not isinstance(self.given, np.memmap):
@@ -98,9 +95,39 @@ class HostArray(Array):
         return self.view.astype(np.float32) if self.is_float and self.view.dtype.kind == "V" else self.view
 
 
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> str:
+    """`C`, `F`, or the axes from the longest stride to the shortest, such as `0-2-3-1`."""
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    ranked = sorted(axes, key=lambda axis: -abs(strides[axis]))
+    if ranked == axes or 0 in shape:
+        return "C"
+    return "F" if ranked == axes[::-1] else "-".join(map(str, ranked))
+
+
+def packed_step(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The distance between elements if it is the same throughout, else 0. None for a single element."""
+    axes = sorted((stride, length) for length, stride in zip(shape, strides, strict=True) if length > 1)
+    is_even = all(outer[0] == inner[0] * inner[1] for inner, outer in itertools.pairwise(axes))
+    return None if not axes else axes[0][0] if is_even else 0
+
+
+def alignment_of(address: int, widest: int) -> int:
+    """The largest power of two up to `widest` that divides the address."""
+    return math.gcd(address, widest)
+
+
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def like_tensor(given: Any, twin: Any) -> Any:
+    """`twin` as a stand-in for `given`: a parameter if that is one, and with a copy of its gradient."""
+    if isinstance(given, (parameter := sys.modules["torch"].nn.Parameter)):
+        twin = parameter(twin, requires_grad=False)
+    if given.requires_grad and given.is_leaf:
+        twin.requires_grad_().grad = None if given.grad is None else given.grad.clone()
+    return twin
 
 
 def base_tensor(value: Any) -> Any:

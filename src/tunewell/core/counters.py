@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from tunewell.core.forks import ForkSafeLock
 
-Counter = Literal["compiles", "binary_hits", "searches", "trials", "misses"]
+Counter = Literal["compiles", "binary_hits", "searches", "trials", "checks", "misses"]
 
 _counts: dict[str, int] = dict.fromkeys(get_args(Counter), 0)
 _lock = ForkSafeLock()
@@ -21,7 +21,7 @@ def stats() -> dict[str, int]:
     """This process's counters.
 
     `compiles` are candidate binaries built and `binary_hits` those found in home or a bundle.
-    `searches` are searches begun and `trials` the candidates that they tried. `misses` are problems
-    that had no stored decision.
+    `searches` are searches begun and `trials` the candidates that they tried. `checks` were made
+    outside a search. `misses` are problems that had no stored decision.
     """
     return dict(_counts)

@@ -15,6 +15,7 @@ STATUSES = ("ok", "compile_error", "launch_error", "wrong_result", "crash", "tim
 HARMFUL = ("wrong_result", "crash", "timeout")
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
+NO_PROBLEM: Problem = {}  # What checks outside a search are filed under.
 
 _T = TypeVar("_T")
 
@@ -102,9 +103,15 @@ class Trial(NamedTuple):
     reason: str | None = None
 
 
+def is_check(record: Measurement | StoredDecision) -> bool:
+    """Whether it is the outcome of a check outside a search. Such a record has no time."""
+    return type(record) is Measurement and record.notes.get("stage") == "check"
+
+
 def latest(measurements: Iterable[Measurement]) -> list[Measurement]:
     """The last word on each config, in the order in which they were first tried."""
-    ordered = sorted(measurements, key=lambda each: (each.taken, "stage" in each.notes, _trial_number(each)))
+    trials = (each for each in measurements if not is_check(each))
+    ordered = sorted(trials, key=lambda each: (each.taken, "stage" in each.notes, _trial_number(each)))
     return list({canonical(each.config): each for each in ordered}.values())
 
 

@@ -34,10 +34,10 @@ class Parameter:
                 raise Error(f"Parameter {name!r} has over {MOST_VALUES:,} values. Use a coarser step.")
             value = _python_scalar(value)
             earlier = found.setdefault(_text(value), value)
-            if earlier is not value and earlier != value and value == value:
+            if earlier is not value and value == value and not _are_alike(earlier, value):
                 raise Error(
-                    f"Two values of parameter {name!r} would both be stored as {plain(value)!r}. "
-                    "Give them different names."
+                    f"Two values of parameter {name!r}, {earlier!r} and {value!r}, would both be stored as "
+                    f"{plain(earlier)!r}. Leave one out, or give them different names."
                 )
         if not found:
             raise Error(f"Parameter {name!r} has no values, so the space is empty. Give it at least one.")
@@ -91,7 +91,12 @@ class Space:
             raise Error("tw.Space.of takes a list of dicts, such as [{'BLOCK': 64}, {'BLOCK': 128}].")
         names = dict.fromkeys(itertools.chain.from_iterable(listed))
         columns = {name: [config[name] for config in listed if name in config] for name in names}
-        space = cls({name: _distinct(column) or column for name, column in columns.items()})
+        space = cls(
+            {
+                name: (float not in map(type, column) and _distinct(column)) or column
+                for name, column in columns.items()
+            }
+        )
         space._outline.listed = [dict(config) for config in listed]
         return space
 
@@ -172,6 +177,13 @@ def _default(parameters: dict[str, Parameter], given: Mapping[str, Any] | None) 
 
 def _text(value: Any) -> str:
     return str(value) if type(value) is int else canonical(plain(value))
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """1 equals 1.0, and 0.0 equals -0.0, but a kernel may not take them alike."""
+    return bool(one == other) and (
+        not isinstance(one, numbers.Real | tuple | list) or repr(one) == repr(other)
+    )
 
 
 def _distinct(values: Sequence[Any]) -> list[Any] | None:

@@ -37,12 +37,12 @@ from tunewell.fleet.messages import (
 )
 from tunewell.fleet.remote_store import RemoteStore, TrackedBinaries, catalog_of
 from tunewell.fleet.watching import WatchedRequest
-from tunewell.measure.judge import DeviceLost
+from tunewell.measure.isolation import DeviceSpoilt
 from tunewell.measure.watchdog import when_stuck
 from tunewell.runtime import sharing
 from tunewell.runtime.arguments import device_for, request_for
 from tunewell.runtime.loading import load_kernels, namesake
-from tunewell.runtime.offline import Task, decide, failure_of, measure_peaks
+from tunewell.runtime.offline import Task, decide, failure_of, measure_peaks, modes_of
 from tunewell.runtime.tunable import Tunable
 from tunewell.toolchain.commands import TIMED_OUT
 
@@ -113,10 +113,10 @@ class _Tuner:
         kernel = self._kernels[assignment.kernel]
         assert kernel is not None
         try:
-            with options(**settings, mode="tune", inherit=False):
+            with options(**settings, mode="tune", inherit=False), modes_of(assignment.problem):
                 done = self._done(assignment, kernel)
         except Exception as error:
-            if isinstance(error.__cause__, DeviceLost):
+            if isinstance(error.__cause__, DeviceSpoilt):
                 os._exit(1)  # Only a new process can use the GPU again, and it goes on without that config.
             task = Task(kernel, assignment.problem, assignment.layout)
             done = Done(assignment.number, failure=failure_of(error, task))
@@ -139,8 +139,8 @@ class _Tuner:
             measure_peaks(request)
             proposed, disagreements = sharing.propose(request, assignment.round_size, assignment.configs)
             return Done(assignment.number, proposed=proposed, disagreements=disagreements)
-        if assignment.disagreements and not sharing.settle(request):
-            store.disagreements = ()
+        if assignment.disagreements:
+            sharing.settle(request)
         decided = decide(request)
         return Done(
             assignment.number,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tunewell.core.errors import Error
-from tunewell.core.records import Measurement, StoredDecision
+from tunewell.core.records import Measurement, StoredDecision, is_check
 from tunewell.core.values import describe
 from tunewell.store.codec import NO_BUILD, Invalid, Record
 from tunewell.store.identity import record_order, sorted_text
@@ -29,7 +30,7 @@ class Export:
         self.decisions: list[StoredDecision] = []
         self.measurements: list[Measurement] = []
         self.losses: list[str] = []
-        for each in records:
+        for each in itertools.filterfalse(is_check, records):  # No other tool has a place for those.
             (self.measurements if isinstance(each, Measurement) else self.decisions).append(each)  # type: ignore[arg-type]
 
     def say(self, loss: str) -> None:

@@ -1,4 +1,4 @@
-"""Checks and times candidates on one call's data. The caller holds the device while it does."""
+"""Runs and times candidates on copies of one call's data. The caller holds the device while it times."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tunewell.backends.protocol import Call
 from tunewell.core.records import is_valid_time
-from tunewell.measure.executors import Candidate, Executor, InCaller, InWorker, is_out_of_memory
-from tunewell.measure.isolation import Failed
-from tunewell.measure.judge import Checking, Judge, Overrun
+from tunewell.measure.crashes import CrashLog
+from tunewell.measure.executors import Candidate, Executor, InCaller, InWorker, Ran, is_out_of_memory
+from tunewell.measure.isolation import Failed, Overrun
 from tunewell.measure.race import CLEAR_LOSER, median
 from tunewell.measure.stage import Stage
 
@@ -59,7 +60,7 @@ def _let_threads_settle() -> None:
 
 
 @contextlib.contextmanager
-def _memory_errors() -> Iterator[None]:
+def memory_errors() -> Iterator[None]:
     """PyTorch runs out of memory with an error of its own."""
     try:
         yield
@@ -72,67 +73,73 @@ def _memory_errors() -> Iterator[None]:
 class Bench(contextlib.ExitStack):
     """Raises `MemoryError` if the copies do not fit. Its methods raise `Failed` for a bad candidate."""
 
-    def __init__(self, call: Call, checking: Checking, timeout: float | None, compiled: bool) -> None:
+    def __init__(self, call: Call, timeout: float | None, compiled: bool, crashes: Path) -> None:
         super().__init__()
-        self._timeout, self._has_reference = timeout, checking.reference is not None
+        self._timeout, self._crashes = timeout, crashes
         self._best_ms = math.inf
-        self.deadline = math.inf  # of the whole search
+        self.seconds_left: Callable[[], float] = lambda: math.inf  # of the whole search
         self._pace: dict[Hashable, float] = {}  # Milliseconds for a call, as far as is known.
-        self._is_clean = False
+        self._last: Candidate | str | None = None  # What last ran from the caller's data, or "timing".
+        self.may_have_idle_threads = False  # Set by whoever runs a reference.
         self._launching = call.launching
         self.has_own_timer = bool(call.launching and call.launching.timer)
-        self._stage: Stage | TensorStage
+        self.stage: Stage | TensorStage
         self._in_caller: InCaller | None = None
         self._in_worker: InWorker | None = None
-        with contextlib.ExitStack() as undo, _memory_errors():
+        with contextlib.ExitStack() as undo, memory_errors():
             if call.launching and not compiled:
                 from tunewell.measure import tensor_stage
 
-                self._stage = tensor_stage.TensorStage(call)
+                self.stage = tensor_stage.TensorStage(call)
             else:
-                self._stage = Stage(call, shared=compiled)
-            undo.callback(self._stage.close)
-            if compiled and isinstance(self._stage, Stage):
-                self._in_worker = InWorker(self._stage)
+                self.stage = Stage(call, shared=compiled)
+            undo.callback(self.stage.close)
+            if compiled and isinstance(self.stage, Stage):
+                self._in_worker = InWorker(self.stage)
                 undo.callback(self._in_worker.close)
-            self._judge = Judge(checking, call, self._stage)
             self.push(undo.pop_all())
 
-    @property
-    def needs_baseline(self) -> bool:
-        return self._judge.needs_baseline
+    def reset(self, contents: Any = None, shift: int = 0) -> None:
+        self._last = None
+        self.stage.reset(contents, shift)
 
-    @property
-    def is_vacuous(self) -> bool:
-        return self._judge.is_vacuous
-
-    def check(self, candidate: Candidate) -> float:
-        """Its first run, which also warms it up. Returns that run's milliseconds."""
-        if not self._pace and self._has_reference:
-            _let_threads_settle()
-        executor = self._executor(candidate)
-        run = functools.partial(self._limited, candidate, functools.partial(executor.run, candidate))
-        self._is_clean = False
+    @contextlib.contextmanager
+    def run(self, candidate: Candidate, contents: Any = None, shift: int = 0) -> Iterator[Ran]:
+        """Once, untimed but for a rough pace. Its outputs are good until the block ends."""
+        ran = self._ran(candidate, contents, shift)
         try:
-            with _memory_errors():
-                ran = self._judge.examine(candidate, run)
-        except Failed as failure:
-            if not isinstance(executor, InWorker):
-                raise
-            if isinstance(failure, Overrun):
-                executor.distrust()
-            # An earlier candidate may have spoilt the worker, so only a crash in a new one counts.
-            if failure.status != "crash" or not executor.has_run_others:
-                raise
-            return self.check(candidate)
-        self._is_clean = True
-        first_ms = ran.nanoseconds / 1e6 if is_valid_time(ran.nanoseconds) else math.inf
-        self._pace[candidate.variant.identity] = first_ms
-        return first_ms
+            if name := self.stage.overrun():
+                if candidate.remote and self._in_worker:
+                    self._in_worker.distrust()
+                raise Overrun("wrong_result", f"it wrote outside {name}")
+            if is_plain := contents is None and not shift:
+                self.stage.note_writes()
+                is_timed = is_valid_time(ran.nanoseconds)
+                self._pace[candidate.variant.identity] = ran.nanoseconds / 1e6 if is_timed else math.inf
+            yield ran
+        finally:
+            if ran.finish:
+                ran.finish()
+        self._last = candidate if is_plain else None
 
-    def trial(self, candidate: Candidate) -> Timing | None:
-        """Check it, then time it briefly. None if the clock gave no valid time."""
-        first_ms = self.check(candidate)
+    def _ran(self, candidate: Candidate, contents: Any, shift: int) -> Ran:
+        executor = self._executor(candidate)
+        self.reset(contents, shift)
+        try:
+            return self._limited(candidate, functools.partial(executor.run, candidate))
+        except Failed as failure:
+            # An earlier candidate may have spoilt the worker, so only a crash in a new one counts.
+            if failure.status != "crash" or not isinstance(executor, InWorker) or not executor.has_run_others:
+                raise
+        return self._ran(candidate, contents, shift)
+
+    def pace_of(self, candidate: Candidate) -> float:
+        """Milliseconds for a call, as far as is known."""
+        return self._pace[candidate.variant.identity]
+
+    def first_look(self, candidate: Candidate) -> Timing | None:
+        """Times it briefly, after its check has warmed it up. None if the clock gave no valid time."""
+        first_ms = self._pace[candidate.variant.identity]
         samples: list[float] = []
         for _ in range(1 if self.has_own_timer else 3):
             if (sample := self.sample(candidate, warm=True)) is not None:
@@ -151,17 +158,20 @@ class Bench(contextlib.ExitStack):
 
     def sample(self, candidate: Candidate, warm: bool = False) -> float | None:
         """Milliseconds for one call of a checked candidate, or None if the clock's answer is not valid."""
-        if not self._is_clean:
-            self._stage.reset()
+        if self.may_have_idle_threads:
+            self.may_have_idle_threads = False
+            _let_threads_settle()
+        if self._last is not candidate and self._last != "timing":
+            self.reset()
         pace = self._pace[candidate.variant.identity]
-        restored = sum(size for _, size in self._stage.dirty_spans())
+        restored = sum(size for _, size in self.stage.dirty_spans())
         calls = max(1, min(math.ceil(SAMPLE_MS / pace), _MOST_CALLS, _MOST_RESTORED_BYTES // (restored + 1)))
         # After another candidate, a short one finds the caches and the branch predictor set against it.
         warm_ups = 0 if warm or pace > SAMPLE_MS else 1
-        self._is_clean = False
+        self._last = None
         timed = functools.partial(self._executor(candidate).time, candidate, calls, warm_ups)
         time_ms = self._limited(candidate, timed) / 1e6
-        self._is_clean = True
+        self._last = "timing"
         if not is_valid_time(time_ms):
             return None
         self._pace[candidate.variant.identity] = min(pace, time_ms)
@@ -174,19 +184,23 @@ class Bench(contextlib.ExitStack):
             if self._launching:
                 from tunewell.measure.tensor_executor import OnTensors
 
-                self._in_caller = OnTensors(self._stage, self._launching)
+                self._in_caller = OnTensors(self.stage, self._launching)
             else:
-                assert isinstance(self._stage, Stage)
-                self._in_caller = InCaller(self._stage)
+                assert isinstance(self.stage, Stage)
+                self._in_caller = InCaller(self.stage)
             self.callback(self._in_caller.close)
+            self._crash_log = self.enter_context(CrashLog(self._crashes))
         return self._in_caller
 
     def _limited(self, candidate: Candidate, run: Callable[[float], _T]) -> _T:
         """Once there is a winner to fall back on, no run outlasts the search by much."""
         seconds = self._seconds(candidate)
-        left = max(self.deadline - time.monotonic(), 0) + _GRACE_SECONDS + 2 * self._best_ms / 1e3
+        left = max(self.seconds_left(), 0) + _GRACE_SECONDS + 2 * self._best_ms / 1e3
         try:
-            return run(min(seconds, left))
+            if candidate.remote and self._in_worker:
+                return run(min(seconds, left))
+            with self._crash_log.running(candidate.text):
+                return run(min(seconds, left))
         except Failed as failure:
             if failure.status == "timeout" and left < seconds:
                 raise Failed("cut_off", "the search ran out of time") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from tunewell.backends.gpu.protocol import NoDevice
@@ -13,11 +13,13 @@ from tunewell.backends.protocol import Remote, Variant
 from tunewell.core.device_lock import running_user_code
 from tunewell.measure import isolation
 from tunewell.measure.isolation import Failed
-from tunewell.measure.stage import GUARD, Arguments, Stage
+from tunewell.measure.sandbox import GUARD, Arguments
+from tunewell.measure.stage import Stage
 from tunewell.measure.watchdog import Overdue, Watchdog
 
 _STAGING_SECONDS = 120.0
 _LEAST_LOADING_SECONDS = 10.0
+_SAMPLE_SECONDS = 0.02  # Copying an object for each call may take far longer than the call.
 
 clock = time.perf_counter_ns
 
@@ -26,12 +28,14 @@ class Candidate(NamedTuple):
     config: dict[str, Any]  # as a `check` function sees it
     variant: Variant
     remote: Remote | None
+    text: str  # the config's canonical text
 
 
 class Ran(NamedTuple):
     nanoseconds: float
     result: Any
     arguments: Arguments | None  # None if they are the stage's own.
+    finish: Callable[[], object] | None = None  # To call once the outputs have been read.
 
 
 class Executor(Protocol):
@@ -51,6 +55,7 @@ class InWorker:
         self._stage = stage
         self._worker = isolation.hire()
         self._numbers: dict[Any, int] | None = None  # of the variants that this worker has loaded
+        self._contents: object = None  # of the stage, when the worker last ran
 
     @property
     def has_run_others(self) -> bool:
@@ -74,13 +79,16 @@ class InWorker:
         isolation.release(self._worker)
 
     def _loaded(self, candidate: Candidate, seconds: float) -> int:
-        remote, identity = candidate.remote, candidate.variant.identity
+        remote, identity = candidate.remote, (candidate.variant.identity, self._stage.shift)
         assert remote is not None
         if not self._worker.is_alive:
             self._worker, self._numbers = isolation.Worker(), None
         if self._numbers is None:
             self._worker.ask(("stage",), _STAGING_SECONDS, self._stage.files)
-            self._numbers = {}
+            self._numbers, self._contents = {}, self._stage.contents
+        if self._contents is not self._stage.contents and self._worker.holds_device:
+            self._worker.ask(("refresh",), _STAGING_SECONDS)
+        self._contents = self._stage.contents
         if identity not in self._numbers:
             arguments = [
                 self._stage.place(each) if isinstance(each, str) else each for each in remote.arguments
@@ -114,12 +122,15 @@ class InCaller:
     def time(self, candidate: Candidate, calls: int, warm_ups: int, seconds: float) -> float:
         function, wait, times = candidate.variant.launcher(), self._stage.wait, []
         with self._contained(seconds):
+            deadline = time.monotonic() + _SAMPLE_SECONDS
             for args, kwargs, _ in itertools.islice(self._stage.fresh_arguments(), warm_ups + calls):
                 start = clock()
                 function(*args, **kwargs)
                 wait()
                 times.append(clock() - start)
-        return sum(times[warm_ups:]) / calls
+                if len(times) > warm_ups and time.monotonic() > deadline:
+                    break
+        return sum(times[warm_ups:]) / (len(times) - warm_ups)
 
     def close(self) -> None:
         self._watchdog.close()
@@ -133,7 +144,8 @@ class InCaller:
             raise Failed("timeout", f"it did not finish in {seconds:g} s") from None
         except (Exception, SystemExit) as error:
             status = "starved" if is_out_of_memory(error) else "launch_error"
-            raise Failed(status, f"{type(error).__name__}: {error}"[:500]) from error
+            kind = type(error).__name__
+            raise Failed(status, f"it raised {kind}", f"{kind}: {error}"[:500]) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

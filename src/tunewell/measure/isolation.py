@@ -31,11 +31,22 @@ _PROGRAM = (
 
 
 class Failed(Exception):
-    """A candidate failed. A `status` that is not a measurement's, such as `starved`, is never recorded."""
+    """A candidate failed. A `status` that is not a measurement's, such as `starved`, is never recorded.
 
-    def __init__(self, status: str, reason: str) -> None:
-        super().__init__(status, reason)
-        self.status, self.reason = status, reason
+    `reason` is stored, and travels with a database. `detail` may quote the caller's data, so it is not.
+    """
+
+    def __init__(self, status: str, reason: str, detail: str = "") -> None:
+        super().__init__(status, reason, detail)
+        self.status, self.reason, self.detail = status, reason, detail or reason
+
+
+class Overrun(Failed):
+    """It wrote past the end of an array."""
+
+
+class DeviceSpoilt(Failed):
+    """It left the GPU in a state from which this process cannot recover."""
 
 
 class Worker:
@@ -132,7 +143,7 @@ class Worker:
             if code is None or code >= 0
             else signal.strsignal(-code) or f"signal {-code}"
         )
-        return Failed("crash", f"{cause}: {words}" if words else cause)
+        return Failed("crash", cause, words and f"{cause}: {words}")
 
     def _words(self) -> str:
         try:

@@ -8,15 +8,13 @@ except once, into a file in memory, to reach the worker. A device's arrays are s
 from __future__ import annotations
 
 import contextlib
-import copy
 import ctypes
 import errno
-import functools
 import mmap
 import os
 import sys
 from array import array as ArrayType
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +25,9 @@ from tunewell.backends.gpu.pieces import overlapping
 from tunewell.backends.protocol import Call
 from tunewell.core.arrays import HostArray, array_of, is_tensor
 from tunewell.core.errors import ArgumentError
-from tunewell.measure.nesting import DEEPEST, items_of, rebuilt
+from tunewell.measure.sandbox import GUARD, PAGE, Arguments, Copier, Held
 
-PAGE = 4096
-GUARD = 4 * PAGE
+MOST_SHIFT = 64
 # Ordinary numbers of both signs in every dtype, so that adding to them, scaling or clamping them shows.
 _GUARD_BYTES = np.resize(np.array([0x3D, 0xC1, 0x41, 0xBD, 0x3F, 0xBF, 0x3C], np.uint8), GUARD)
 # NaN in every float dtype, so that reading past an input spoils the result.
@@ -41,21 +38,20 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
-class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    named: dict[str, Any]
-
-
 class _Region(NamedTuple):
-    name: str  # of its first array
+    name: str  # of its first output, or empty if it has none
     origin: int  # the caller's address
     offset: int
     size: int
 
 
+class _Contents(NamedTuple):
+    start: NDArray[np.uint8]  # of all that is written
+    inputs: dict[_Region, NDArray[np.uint8]]  # Those that differ from the caller's.
+
+
 class Stage:
-    """With `shared`, its memory is in files that a worker can map: `work`, `start` and `inputs`."""
+    """A `Sandbox`. With `shared`, its memory is in files that a worker can map: `work`, `start`, `inputs`."""
 
     def __init__(self, call: Call, shared: bool) -> None:
         self._call, self._shared = call, shared
@@ -66,19 +62,28 @@ class Stage:
         self._files = contextlib.ExitStack()
         self.files: list[int] = []
         self._needs_rebuilding = self._always_uploads
-        self.outputs: list[str] = []  # Those that hold something that a candidate can change.
         self._written: list[_Region] = []
         self._read: list[_Region] = []
-        self._places: dict[int, tuple[str, int]] = {}
+        self._regions: dict[int, _Region] = {}  # by the id of each array in it
         self._dirty: list[_Region] = []
-        self._lay_out()
+        self.contents: _Contents | None = None
+        self.shift = 0
+        self._copier = Copier(call, self._stages)
+        self._needs_rebuilding |= self._copier.has_state
+        self.outputs = self._lay_out()
+        self.arrays = [
+            Held(id(value), name, _plain(self._arrays[id(value)], self._arrays[id(value)].view))
+            for name, value in self._copier.arrays
+        ]
         try:
             size = _total(self._written)
             self._work, self._start = (self._allocate(size) for _ in range(2))
             for region in self._written:
                 ctypes.memmove(self._start.ctypes.data + region.offset, region.origin, region.size)
             if shared:
-                self._share_inputs()
+                self._new_file(_total(self._read))
+                for region in self._read:
+                    self._share(region)
         except OSError as error:
             self.close()
             if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EMFILE):
@@ -91,6 +96,7 @@ class Stage:
         self._work = self._start = np.empty(0, np.uint8)
         self._arrays.clear()
         self._mirrors.clear()
+        self.contents, self.arrays = None, []
 
     def wait(self) -> None:
         """For the work that Python code has queued on a device."""
@@ -99,39 +105,54 @@ class Stage:
 
     def place(self, name: str) -> tuple[str, int]:
         """The file and offset at which a worker finds this array."""
-        return self._places[id(self._call.named[name])]
+        array = self._arrays[id(self._call.named[name])]
+        region = self._regions[id(array.given)]
+        return "work" if region.name else "inputs", self._offset(array) + self.shift
 
     def arguments(self, copied_up_to: float = -1) -> Arguments:
-        """What to pass in this process. Inputs of up to so many bytes are copies, to scribble on.
-
-        Without that number, as for comparing, a device's arrays come as their mirrors.
-        """
+        """Without a number of bytes, as for comparing, a device's arrays come as their mirrors."""
         copied_up_to = max(copied_up_to, 0) if self._always_uploads else copied_up_to
-        staged = functools.partial(self._staged, {}, copied_up_to)
-        call = self._call
-        kwargs, named = (
-            {name: staged(value) for name, value in each.items()} for each in (call.kwargs, call.named)
-        )
-        return Arguments(tuple(map(staged, call.args)), kwargs, named)
+        return self._copier.copy(lambda value: self._stand_in(self._arrays[id(value)], copied_up_to))
 
-    def reset(self, start: NDArray[np.uint8] | None = None) -> None:
-        """Put back the caller's data, or the contents that `scrambled` gave, and the guards."""
-        source = self._start if start is None else start
+    def before(self, contents: _Contents | None = None) -> dict[str, Any]:
+        def stand_in(value: Any) -> Any:
+            array = self._arrays[id(value)]
+            return array.over(self._view(array, contents.start if contents else self._start, contents))
+
+        return self._copier.copy(stand_in).named
+
+    def altered(self, fills: Mapping[int, Callable[[Any], None]]) -> _Contents:
+        is_written = any(self._regions[key].name for key in fills)
+        contents = _Contents(self._start.copy() if is_written else self._start, {})
+        for key, fill in fills.items():
+            array, region = self._arrays[key], self._regions[key]
+            if not region.name and region not in contents.inputs:
+                room = np.empty(region.size + PAGE, np.uint8)
+                contents.inputs[region] = room[(region.origin - room.ctypes.data) % PAGE :][: region.size]
+                ctypes.memmove(contents.inputs[region].ctypes.data, region.origin, region.size)
+            fill(_plain(array, self._view(array, contents.start, contents)))
+        return contents
+
+    def reset(self, contents: _Contents | None = None, shift: int = 0) -> None:
+        stale = {region for each in (self.contents, contents) if each for region in each.inputs}
+        stale = set(self._read) if shift != self.shift else stale if contents is not self.contents else set()
+        self.contents, self.shift = contents, shift
+        for region in stale if self._shared else ():
+            self._share(region)
+        source = contents.start if contents else self._start
         for region in self._written:
-            before, inside, after = _zones(region)
+            before, inside, after = _zones(region, shift)
             self._work[before] = self._work[after] = _GUARD_BYTES
-            self._work[inside] = source[inside]
+            self._work[inside] = source[_zones(region)[1]]
 
     def overrun(self) -> str | None:
-        """The array that the last run wrote outside of, if any."""
         for region in self._written:
-            for zone in _zones(region)[::2]:
+            for zone in _zones(region, self.shift)[::2]:
                 if _memcmp(self._work.ctypes.data + zone.start, _GUARD_BYTES.ctypes.data, GUARD):
                     return region.name
         return None
 
     def note_writes(self) -> None:
-        """After a run from the caller's data. Timing then restores only what some candidate has changed."""
         work, start = self._work.ctypes.data, self._start.ctypes.data
         for region in self._written:
             if region not in self._dirty and _memcmp(
@@ -151,96 +172,78 @@ class Stage:
                 work[:] = start
             yield self.arguments() if self._needs_rebuilding else arguments
 
-    def scrambled(self, names: Iterable[str]) -> NDArray[np.uint8]:
-        """The caller's data, with other numbers in these outputs: positive, as most kernels accept."""
-        self.reset()
-        generator = np.random.default_rng(0)
-        for name in names:
-            if (array := self._arrays.get(id(self._call.named[name]))) is None:
-                continue
-            target = self._stand_in(array, -1)
-            noise = generator.random(array.view.shape, np.float32) + np.float32(0.5)
-            if is_tensor(target):
-                target.detach().copy_(target.new_tensor(noise))
-            else:
-                np.asarray(target)[...] = noise
-        return self._work.copy()
-
-    def _lay_out(self) -> None:
+    def _lay_out(self) -> list[str]:
+        """Returns the outputs."""
         spans: dict[int, tuple[int, int, str, int]] = {}
-        writable = set()
-        for name, value in self._call.named.items():
-            is_output = name in self._call.outputs
-            if is_output and (isinstance(value, list | dict) or _is_copied_whole(value)):
-                self.outputs.append(name)
-            for key, array in self._collect(value, name, ()):
-                spans.setdefault(key, (*array.extent, name, key))
-                if is_output and array.view.flags.writeable:
-                    writable.add(key)
-                    self.outputs += [name] if name not in self.outputs else []
+        writable, outputs = set(), set(self._copier.changeable)
+        for name, value in self._copier.arrays:
+            array = self._arrays[id(value)]
+            spans.setdefault(id(value), (*array.extent, name, id(value)))
+            if name in self._call.outputs and array.view.flags.writeable:
+                writable.add(id(value))
+                outputs.add(name)
         listed = sorted(spans.values())
         for positions in overlapping([span[:2] for span in listed]):
             group = [listed[position] for position in positions]
             names = [name for _, _, name, key in group if key in writable]
-            regions, file = (self._written, "work") if names else (self._read, "inputs")
+            regions = self._written if names else self._read
             low, high = group[0][0], max(span[1] for span in group)
-            offset = _total(regions) + GUARD + low % PAGE
-            regions.append(_Region(names[0] if names else "", low, offset, high - low))
-            for *_, key in group:
-                self._places[key] = file, offset + self._arrays[key].address - low
+            regions.append(
+                _Region(names[0] if names else "", low, _total(regions) + GUARD + low % PAGE, high - low)
+            )
+            self._regions |= {key: regions[-1] for *_, key in group}
+        return [name for name in self._call.named if name in outputs]
 
-    def _collect(self, value: Any, name: str, inside: tuple[int, ...]) -> Iterator[tuple[int, HostArray]]:
-        if len(inside) > DEEPEST:
-            raise ArgumentError(f"{name} is nested over {DEEPEST} deep. Pass something flatter.")
-        if (items := items_of(value)) is not None:
-            self._needs_rebuilding = self._needs_rebuilding or not isinstance(value, tuple)
-            for item in items.values() if id(value) not in inside else ():
-                yield from self._collect(item, name, (*inside, id(value)))
-        elif id(value) not in self._arrays and name in self._call.outputs and _is_device_memory(value):
+    def _stages(self, value: Any, name: str) -> bool:
+        if id(value) not in self._arrays and name in self._call.outputs and _is_device_memory(value):
             raise ArgumentError(
                 f"{name} holds a device's memory ({type(value).__module__}.{type(value).__name__}), which "
                 "cannot be copied for a Python function's trials, so tuning would change it. Pass a NumPy "
                 "array or a PyTorch tensor, or if it is only read, leave it out of tw.Python's `outputs=`."
             )
-        elif array := self._arrays.get(id(value)) or array_of(value, name):
-            is_whole = array.view.dtype.hasobject or (not self._shared and _is_copied_whole(value))
-            # A gradient or a mask is state beside the memory.
-            has_more = getattr(value, "requires_grad", False) or hasattr(value, "mask")
-            self._needs_rebuilding = self._needs_rebuilding or is_whole or has_more
-            if not is_whole:
-                yield id(value), self._arrays.setdefault(id(value), array)
+        if (array := self._arrays.get(id(value)) or array_of(value, name)) is None:
+            return False
+        # Python code may use a bytearray's or an array's own methods, so no NumPy array can stand in for one.
+        if array.view.dtype.hasobject or (not self._shared and isinstance(value, bytearray | ArrayType)):
+            return False
+        # A gradient or a mask is state beside the memory.
+        self._needs_rebuilding |= getattr(value, "requires_grad", False) or hasattr(value, "mask")
+        self._arrays[id(value)] = array
+        return True
 
-    def _staged(self, made: dict[int, Any], copied_up_to: float, value: Any) -> Any:
-        if type(value) not in (int, float) and id(value) not in made:
-            if array := self._arrays.get(id(value)):
-                made[id(value)] = self._stand_in(array, copied_up_to)
-            elif (items := items_of(value)) is not None:
-                made[id(value)] = rebuilt(
-                    value, items, functools.partial(self._staged, made, copied_up_to), made
-                )
-            elif isinstance(value, np.ndarray) or _is_copied_whole(value):
-                made[id(value)] = copy.copy(value)
-        return made.get(id(value), value)
+    def _offset(self, array: HostArray) -> int:
+        region = self._regions[id(array.given)]
+        return region.offset + array.address - region.origin
+
+    def _view(self, array: HostArray, written: NDArray[np.uint8], contents: _Contents | None) -> NDArray[Any]:
+        """The array within `written` if it is an output, else within the inputs of `contents`."""
+        region, view = self._regions[id(array.given)], array.view
+        if region.name:
+            return np.ndarray(view.shape, view.dtype, written.data, self._offset(array), view.strides)
+        if contents and (memory := contents.inputs.get(region)) is not None:
+            return np.ndarray(
+                view.shape, view.dtype, memory.data, array.address - region.origin, view.strides
+            )
+        return view
 
     def _stand_in(self, array: HostArray, copied_up_to: float) -> Any:
-        file, offset = self._places[id(array.given)]
-        view = array.view
-        if file == "work":
-            staged = np.ndarray(view.shape, view.dtype, self._work.data, offset, view.strides)
-            staged.flags.writeable = view.flags.writeable
-            view = staged
+        is_written = bool(self._regions[id(array.given)].name)
+        if (view := self._view(array, self._work[self.shift :], self.contents)) is not array.view:
+            view.flags.writeable = array.view.flags.writeable
         if isinstance(array, Mirror) and copied_up_to >= 0:
             return array.uploaded(view)
-        if file == "work" or isinstance(array, Mirror):
+        if is_written or isinstance(array, Mirror):
             return array.over(view)
         if view.flags.writeable and view.nbytes <= copied_up_to:
             return array.over(view.copy("K"))
         if is_tensor(array.given):
             # A tensor cannot be made read-only, so a callback gets memory that is copied where it is written.
-            return array.over(view if copied_up_to < 0 else self._private(view, offset))
-        if not isinstance(array.given, np.ndarray):
+            return array.over(
+                view if copied_up_to < 0 else self._private(view, self._offset(array) + self.shift)
+            )
+        if view is array.view and not isinstance(array.given, np.ndarray):
             return array.given
-        guarded = array.given.view()
+        guarded = (array.given if view is array.view else array.over(view)).view()
         guarded.flags.writeable = False
         return guarded
 
@@ -271,24 +274,30 @@ class Stage:
         self.files.append(descriptor)
         return descriptor
 
-    def _share_inputs(self) -> None:
-        # Written, not mapped, so that this process needs no room for a second copy.
-        file = self._new_file(_total(self._read))
-        for region in self._read:
-            os.pwrite(file, _INPUT_GUARD, region.offset - GUARD)
-            os.pwrite(file, _INPUT_GUARD, region.offset + region.size)
-            data, done = memoryview((ctypes.c_char * region.size).from_address(region.origin)), 0
-            while done < region.size:
-                done += os.pwrite(file, data[done:], region.offset + done)
+    def _share(self, region: _Region) -> None:
+        # It is written, not mapped, so that this process needs no room for a second copy.
+        file, offset = self.files[-1], region.offset + self.shift
+        altered = self.contents.inputs.get(region) if self.contents else None
+        origin = region.origin if altered is None else altered.ctypes.data
+        os.pwrite(file, _INPUT_GUARD, offset - GUARD)
+        os.pwrite(file, _INPUT_GUARD, offset + region.size)
+        data, done = memoryview((ctypes.c_char * region.size).from_address(origin)), 0
+        while done < region.size:
+            done += os.pwrite(file, data[done:], offset + done)
 
 
-def _zones(region: _Region) -> tuple[slice, slice, slice]:
-    start, end = region.offset, region.offset + region.size
+def _plain(array: HostArray, view: NDArray[Any]) -> Any:
+    """`view`, or a tensor on it where NumPy lacks the dtype."""
+    return view if str(view.dtype) == array.dtype or not is_tensor(array.given) else array.over(view).detach()
+
+
+def _zones(region: _Region, shift: int = 0) -> tuple[slice, slice, slice]:
+    start, end = region.offset + shift, region.offset + shift + region.size
     return slice(start - GUARD, start), slice(start, end), slice(end, end + GUARD)
 
 
 def _total(regions: list[_Region]) -> int:
-    end = regions[-1].offset + regions[-1].size + GUARD if regions else PAGE
+    end = regions[-1].offset + regions[-1].size + MOST_SHIFT + GUARD if regions else PAGE
     return -(-end // PAGE) * PAGE
 
 
@@ -299,8 +308,3 @@ def _is_device_memory(value: object) -> bool:
         if isinstance(value, (array, opencl.MemoryObjectHolder, getattr(opencl, "SVMPointer", ()))):
             return True
     return not hasattr(value, "__dlpack__") and hasattr(value, "__cuda_array_interface__")
-
-
-def _is_copied_whole(value: object) -> bool:
-    """Python code may use these kinds' own methods, so a NumPy array cannot stand in for them."""
-    return isinstance(value, bytearray | set | ArrayType)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -11,13 +12,13 @@ from typing import Any
 
 import torch
 
-from tunewell.backends.launching import Launching
+from tunewell.backends.launching import Launching, Trial
 from tunewell.core.errors import BuildError
 from tunewell.measure.executors import Candidate, InCaller, Ran, clock, is_out_of_memory
-from tunewell.measure.isolation import Failed
-from tunewell.measure.judge import DeviceLost
+from tunewell.measure.isolation import DeviceSpoilt, Failed
 from tunewell.measure.race import median
-from tunewell.measure.stage import Arguments, Stage
+from tunewell.measure.sandbox import Arguments
+from tunewell.measure.stage import Stage
 from tunewell.measure.tensor_stage import TensorStage
 
 # Clearing this much also keeps the GPU busy while the next launch is queued, so the host's time is not timed.
@@ -40,9 +41,13 @@ class OnTensors(InCaller):
             trial = self._trial(candidate, arguments)
             self._wait()
             start = clock()
-            result = trial()
+            result = trial.run()
             self._wait()
-            return Ran(clock() - start, result, arguments)
+            return Ran(clock() - start, result, arguments, functools.partial(self._finish, trial, seconds))
+
+    def _finish(self, trial: Trial, seconds: float) -> None:
+        with self._guarded(seconds):
+            trial.finish()
 
     def time(self, candidate: Candidate, calls: int, warm_ups: int, seconds: float) -> float:
         with self._guarded(seconds):
@@ -58,14 +63,14 @@ class OnTensors(InCaller):
         super().close()
         self._flushed = None
 
-    def _trial(self, candidate: Candidate, arguments: Arguments) -> Callable[[], Any]:
+    def _trial(self, candidate: Candidate, arguments: Arguments) -> Trial:
         return self._launching.trial(candidate.variant, arguments.args, arguments.kwargs)
 
     def _trials(self, candidate: Candidate, fresh: Iterator[Arguments]) -> Iterator[Callable[[], Any]]:
         last = None
         for arguments in fresh:
             if arguments is not last:
-                last, trial = arguments, self._trial(candidate, arguments)
+                last, trial = arguments, self._trial(candidate, arguments).whole()
             yield trial
 
     def _by_events(self, trials: Iterator[Callable[[], Any]], calls: int) -> list[float]:
@@ -103,11 +108,15 @@ class OnTensors(InCaller):
             try:
                 self._wait()
             except RuntimeError as error:
-                raise DeviceLost("crash", str(error).partition("\n")[0]) from error
+                raise DeviceSpoilt("crash", str(error).partition("\n")[0]) from error
             if (cause := failure.__cause__) is None or is_out_of_memory(cause):
                 raise
-            reason = str(cause) if isinstance(cause, BuildError) else failure.reason
-            raise Failed(self._launching.status_of(cause), reason) from cause
+            status = self._launching.status_of(cause)
+            # A compiler sees only the source, so its words quote none of the caller's data.
+            if isinstance(cause, BuildError):
+                raise Failed(status, str(cause)) from cause
+            reason = failure.detail if status == "compile_error" else failure.reason
+            raise Failed(status, reason, failure.detail) from cause
 
 
 def _by_clock(trial: Callable[[], Any]) -> float:

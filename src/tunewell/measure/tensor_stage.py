@@ -7,21 +7,16 @@ addresses that it loads, trials run on the caller's own tensors, which are put b
 
 from __future__ import annotations
 
-import copy
-import functools
-import itertools
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from tunewell.backends.protocol import Call
-from tunewell.core.arrays import base_tensor
-from tunewell.core.errors import ArgumentError
-from tunewell.measure.nesting import DEEPEST, items_of, rebuilt
-from tunewell.measure.stage import GUARD, PAGE, Arguments
+from tunewell.core.arrays import base_tensor, like_tensor
+from tunewell.measure.sandbox import GUARD, PAGE, Arguments, Copier, Held
 
+_WIDEST_ELEMENT = 16
 _SMALL_STORAGE, _TIMES_THE_VIEWS = 256 << 20, 4
 _GUARD_BYTE = 0x3D  # An ordinary number in every dtype, so that adding to it or scaling it shows.
 
@@ -33,102 +28,149 @@ class _Region:
         self.name, self._written = name, written
         first = written[0]
         whole = torch.empty(0, dtype=torch.uint8, device=first.device).set_(first.untyped_storage())
-        spans = list(map(_span, written))
-        low, high = min(each[0] for each in spans), max(each[1] for each in spans)
+        low, high = _span_of(written)
         self.guards: list[torch.Tensor] = []
         self.is_dirty = False
         self._spills: bool | None = None
-        if may_move and len(whole) <= max(_SMALL_STORAGE, _TIMES_THE_VIEWS * (high - low)):
+        if may_move and _is_worth_copying(written):
             is_pinned = first.is_cpu and torch.cuda.is_initialized() and first.is_pinned()  # type: ignore[no-untyped-call]
             room = torch.empty(
                 len(whole) + 2 * GUARD + PAGE, dtype=torch.uint8, device=first.device, pin_memory=is_pinned
             )
-            self._shift = GUARD + (whole.data_ptr() - room.data_ptr() - GUARD) % PAGE
-            self.start, self.work = whole, room[self._shift : self._shift + len(whole)]
-            self.guards = [room[: self._shift], room[self._shift + len(whole) :]]
+            shift = GUARD + (whole.data_ptr() - room.data_ptr() - GUARD) % PAGE
+            self.start, self.work = whole, room[shift : shift + len(whole)]
+            self.guards = [room[:shift], room[shift + len(whole) :]]
         else:
-            self._shift, self.work = 0, whole[low:high]
+            self.work = whole[low:high]
             self.start = self.work.clone()
         self._views = slice(low, high) if self.guards else slice(None)
+        self._origin = 0 if self.guards else low
         self._is_covered = any(each.numel() * each.element_size() == len(self.work) for each in written)
 
-    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self.guards:
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """An input in the same storage may lie outside the part that is saved."""
+        low, high = _span(tensor)
+        return self._origin <= low and high <= self._origin + len(self.work)
+
+    def over(self, memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor as it lies in `memory`, which is `work`, `start` or a copy of that."""
+        if memory is self.work and not self.guards:
             return tensor.detach()
-        offset = tensor.storage_offset() + self._shift // tensor.element_size()
+        offset = tensor.storage_offset() + (memory.storage_offset() - self._origin) // tensor.element_size()
         twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        twin = twin.set_(self.work.untyped_storage(), offset, tensor.shape, tensor.stride())
+        twin = twin.set_(memory.untyped_storage(), offset, tensor.shape, tensor.stride())
         return twin.conj() if tensor.is_conj() else twin
+
+    def reset(self, start: torch.Tensor) -> None:
+        self.work.copy_(start)
+        for guard in self.guards:
+            guard.fill_(_GUARD_BYTE)
 
     def restore(self) -> None:
         """Only what a candidate that passed may have changed."""
         part = slice(None) if self._spills else self._views
         self.work[part].copy_(self.start[part])
 
-    def is_overrun(self) -> bool:
+    def is_overrun(self, start: torch.Tensor) -> bool:
         """The first candidate shows whether this kernel means to write beside its views."""
         if any(bool((guard != _GUARD_BYTE).any()) for guard in self.guards):
             return True
         if self._is_covered or self._spills:
             return False
-        changed = self.work != self.start
-        base = 0 if self.guards else self.work.storage_offset()
+        changed = self.work != start
         for each in self._written:
             size = each.element_size()
             strides = [*(stride * size for stride in each.stride()), 1]
-            changed.as_strided([*each.shape, size], strides, each.storage_offset() * size - base).fill_(False)
+            changed.as_strided(
+                [*each.shape, size], strides, each.storage_offset() * size - self._origin
+            ).fill_(False)
         has_spilt = bool(changed.any())
         if self._spills is None:
             self._spills = has_spilt
         return has_spilt and not self._spills
 
 
+class _Contents(NamedTuple):
+    starts: dict[object, torch.Tensor]  # For written regions that differ from the caller's, by storage.
+    inputs: dict[object, _Region]
+
+
 class TensorStage:
+    """A `Sandbox`."""
+
     def __init__(self, call: Call) -> None:
-        self._call = call
-        self._needs_rebuilding = False
-        self.outputs: list[str] = []
-        written: dict[object, tuple[str, list[torch.Tensor]]] = {}
-        self._names: dict[object, set[str]] = {}
-        for name in call.outputs:
-            for leaf in _leaves(call.named[name], name, 0):
-                self.outputs += [name] if name not in self.outputs else []
-                is_tensor = isinstance(leaf, torch.Tensor)
-                self._needs_rebuilding = self._needs_rebuilding or not is_tensor or leaf.requires_grad
-                if is_tensor and leaf.numel():
-                    written.setdefault(_storage(leaf), (name, []))[1].append(leaf)
-                    self._names.setdefault(_storage(leaf), set()).add(name)
+        self._copier = Copier(call, lambda value, name: isinstance(value, torch.Tensor))
+        self._needs_rebuilding = self._copier.has_state
+        self._contents: _Contents | None = None
+        self._tensors: dict[object, list[torch.Tensor]] = {}  # by storage
+        self._names: dict[object, list[str]] = {}  # of the outputs in each storage
+        written: dict[object, list[torch.Tensor]] = {}
+        outputs = set(self._copier.changeable)
+        for name, tensor in self._copier.arrays:
+            self._tensors.setdefault(_storage(tensor), []).append(tensor)
+            if name in call.outputs:
+                outputs.add(name)
+                self._needs_rebuilding |= tensor.requires_grad
+                if tensor.numel():
+                    written.setdefault(_storage(tensor), []).append(tensor)
+                    self._names.setdefault(_storage(tensor), []).append(name)
+        self.outputs = [name for name in call.named if name in outputs]
         may_move = not (call.launching and call.launching.is_indirect)
-        self._regions = {key: _Region(name, tensors, may_move) for key, (name, tensors) in written.items()}
+        self._regions = {key: _Region(self._names[key][0], each, may_move) for key, each in written.items()}
+        self.arrays = [
+            Held(id(tensor), name, self._as_started(tensor, None)) for name, tensor in self._copier.arrays
+        ]
 
     def close(self) -> None:
-        regions, self._regions = self._regions, {}
+        regions, self._regions, self._contents, self.arrays = self._regions, {}, None, []
         for region in regions.values():
             if not region.guards:
                 region.work.copy_(region.start)
 
     def arguments(self, copied_up_to: float = -1) -> Arguments:
-        """Inputs of up to so many bytes are copies, to scribble on. `named` has descriptors' own tensors."""
-        made: dict[int, Any] = {}
-        call = self._call
-        named = {
-            name: self._staged(made, name in call.outputs, copied_up_to, value)
-            for name, value in sorted(call.named.items(), key=lambda item: item[0] not in call.outputs)
-        }
-        return Arguments(
-            tuple(made.get(id(value), value) for value in call.args),
-            {name: made.get(id(value), value) for name, value in call.kwargs.items()},
-            {name: base_tensor(named[name]) for name in call.named},
-        )
+        """`named` has descriptors' own tensors."""
 
-    def reset(self, start: list[torch.Tensor] | None = None) -> None:
-        for at, region in enumerate(self._regions.values()):
-            region.work.copy_(region.start if start is None else start[at])
-            for guard in region.guards:
-                guard.fill_(_GUARD_BYTE)
+        def stand_in(tensor: torch.Tensor) -> Any:
+            if region := tensor.numel() and self._regions.get(_storage(tensor)):
+                return like_tensor(tensor, region.over(region.work, tensor))
+            twin = self._as_started(tensor, self._contents)
+            is_copied = tensor.numel() * tensor.element_size() <= copied_up_to
+            return like_tensor(tensor, twin.clone() if is_copied else twin)
+
+        return _with_bases(self._copier.copy(stand_in))
+
+    def before(self, contents: _Contents | None = None) -> dict[str, Any]:
+        return _with_bases(self._copier.copy(lambda tensor: self._as_started(tensor, contents))).named
+
+    def altered(self, fills: Mapping[int, Callable[[Any], None]]) -> _Contents:
+        contents = _Contents({}, {})
+        for tensor in {id(each): each for _, each in self._copier.arrays if id(each) in fills}.values():
+            key = _storage(tensor)
+            if region := self._regions.get(key):
+                if not region.holds(tensor):
+                    continue
+                if key not in contents.starts:
+                    contents.starts[key] = region.start.clone()
+            elif key not in contents.inputs:
+                if not _is_worth_copying(self._tensors[key]):
+                    continue
+                contents.inputs[key] = region = _Region("", self._tensors[key], may_move=True)
+                region.reset(region.start)
+            fills[id(tensor)](self._as_started(tensor, contents))
+        return contents
+
+    def reset(self, contents: _Contents | None = None, shift: int = 0) -> None:
+        self._contents = contents
+        for key, region in self._regions.items():
+            region.reset(self._start_of(key, contents))
 
     def overrun(self) -> str | None:
-        return next((region.name for region in self._regions.values() if region.is_overrun()), None)
+        spoilt = (
+            each
+            for key, each in self._regions.items()
+            if each.is_overrun(self._start_of(key, self._contents))
+        )
+        return next((region.name for region in spoilt), None)
 
     def note_writes(self) -> None:
         for region in self._regions.values():
@@ -142,7 +184,7 @@ class TensorStage:
         restored = [
             region
             for key, region in self._regions.items()
-            if region.is_dirty and (only is None or not self._names[key].isdisjoint(only))
+            if region.is_dirty and (only is None or any(name in only for name in self._names[key]))
         ]
         arguments = self.arguments()
         while True:
@@ -150,45 +192,34 @@ class TensorStage:
                 region.restore()
             yield self.arguments() if self._needs_rebuilding else arguments
 
-    def scrambled(self, names: Iterable[str]) -> list[torch.Tensor]:
-        """The caller's data, with other numbers in these outputs: positive, as most kernels accept."""
-        self.reset()
-        named = self.arguments().named
-        for target in (named[name] for name in names if isinstance(named[name], torch.Tensor)):
-            generator = torch.Generator(target.device).manual_seed(0)  # The global one is the caller's.
-            distinct = target.detach()[tuple(slice(None if step else 1) for step in target.stride())]
-            distinct.copy_(torch.rand(distinct.shape, generator=generator, device=target.device).add_(0.5))
-        return [region.work.clone() for region in self._regions.values()]
+    def _start_of(self, key: object, contents: _Contents | None) -> torch.Tensor:
+        start = self._regions[key].start
+        return contents.starts.get(key, start) if contents else start
 
-    def _staged(self, made: dict[int, Any], is_output: bool, copied_up_to: float, value: Any) -> Any:
-        if id(value) in made:
-            return made[id(value)]
-        if isinstance(value, torch.Tensor):
-            twin = value.detach()
-            if region := value.numel() and self._regions.get(_storage(value)):
-                twin = region.stand_in(value)
-            elif value.numel() * value.element_size() <= copied_up_to:
-                twin = twin.clone()
-            if value.requires_grad and value.is_leaf:
-                twin.requires_grad_().grad = None if value.grad is None else value.grad.clone()
-            made[id(value)] = twin
-        elif (items := items_of(value)) is not None:
-            change = functools.partial(self._staged, made, is_output, copied_up_to)
-            made[id(value)] = rebuilt(value, items, change, made)
-        elif is_output and isinstance(value, np.ndarray):
-            made[id(value)] = copy.copy(value)
-        return made.get(id(value), value)
+    def _as_started(self, tensor: torch.Tensor, contents: _Contents | None) -> torch.Tensor:
+        key = _storage(tensor) if tensor.numel() else None
+        if (region := self._regions.get(key)) and region.holds(tensor):
+            return region.over(self._start_of(key, contents), tensor)
+        if region := contents and contents.inputs.get(key):
+            return region.over(region.work, tensor)
+        return tensor.detach()
 
 
-def _leaves(value: Any, name: str, depth: int) -> Iterator[Any]:
-    """The arrays in a value, and the lists and dicts, which can change too."""
-    if depth > DEEPEST:
-        raise ArgumentError(f"{name} is nested over {DEEPEST} deep, or holds itself. Pass something flatter.")
-    value = base_tensor(value)
-    if isinstance(value, torch.Tensor | np.ndarray | list | dict):
-        yield value
-    items = (items_of(value) or {}).values()
-    yield from itertools.chain.from_iterable(_leaves(item, name, depth + 1) for item in items)
+def _with_bases(arguments: Arguments) -> Arguments:
+    return arguments._replace(named={name: base_tensor(each) for name, each in arguments.named.items()})
+
+
+def _is_worth_copying(tensors: list[torch.Tensor]) -> bool:
+    """Whether their whole storage is small, or not much larger than they are."""
+    low, high = _span_of(tensors)
+    return tensors[0].untyped_storage().nbytes() <= max(_SMALL_STORAGE, _TIMES_THE_VIEWS * (high - low))
+
+
+def _span_of(tensors: list[torch.Tensor]) -> tuple[int, int]:
+    """The bytes of their storage that they lie in, from a boundary that suits any dtype."""
+    spans = list(map(_span, tensors))
+    low = min(each[0] for each in spans)
+    return low - low % _WIDEST_ELEMENT, max(each[1] for each in spans)
 
 
 def _storage(tensor: torch.Tensor) -> object:

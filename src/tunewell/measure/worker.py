@@ -39,7 +39,9 @@ class _Jobs:
     def __init__(self) -> None:
         self._mapped: dict[str, tuple[int, int]] = {}
         self._runners: dict[int, Any] = {}
-        self._kept: dict[Any, Any] = {}  # What the runners of one stage share. Each has a `close`.
+        self._kept: dict[
+            Any, Any
+        ] = {}  # What the runners of one stage share. Each can `refresh` and `close`.
 
     def stage(self, files: Sequence[int]) -> None:
         """Map a stage's files in place of the last one's. Inputs are read-only, so writing one is a crash."""
@@ -66,6 +68,11 @@ class _Jobs:
         ]
         details = {**details, "work": self._mapped["work"], "kept": self._kept}
         self._runners[number] = importlib.import_module(runner).Runner(details, values)
+
+    def refresh(self) -> None:
+        """The stage holds other contents now, so copies of it on a device are out of date."""
+        for each in self._kept.values():
+            each.refresh()
 
     def run(self, number: int) -> tuple[float, Any]:
         runner, start = self._runners[number], time.perf_counter_ns()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.core.records import Measurement, StoredDecision, latest
+from tunewell.core.records import Measurement, StoredDecision, is_check, latest
 from tunewell.core.values import Config, Problem
 from tunewell.store.codec import NO_BUILD, Record
 from tunewell.store.identity import PerObject, natural_order, quick_canonical
@@ -150,7 +150,7 @@ class Survey:
         owned: dict[tuple[str, str], dict[int, list[Record]]] = defaultdict(lambda: defaultdict(list))
         kernel = device = problem = None
         group: list[Record] = []
-        for each in records:
+        for each in itertools.filterfalse(is_check, records):
             # Neighbours mostly belong together, which saves the look-up.
             if each.problem is not problem or each.device != device or each.kernel != kernel:
                 kernel, device, problem = each.kernel, each.device, each.problem

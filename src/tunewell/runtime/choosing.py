@@ -12,52 +12,76 @@ from tunewell.core.errors import BuildError, Error, NoCompiler, TuningError
 from tunewell.core.notices import warn_once
 from tunewell.core.values import canonical, describe
 from tunewell.runtime import rungs
+from tunewell.runtime.checker import Checker, Trust
+from tunewell.runtime.doubts import Doubt
 from tunewell.runtime.lookup import Lookup
 from tunewell.runtime.request import Request
 from tunewell.runtime.rungs import Offer
 
 _MOST_FAILED_BUILDS = 64
+_MOST_PASSED_OVER = 64  # Where no check can be made, so many offers are searched for one with evidence.
 
 
 class Choice(NamedTuple):
     offer: Offer
     point: Point
     variant: Variant
+    trust: Trust = Trust()
     is_lasting: bool = True  # Whether the warm path may remember it.
+    doubt: Doubt | None = None
 
 
 class Chooser:
-    """With `dry` nothing is built or loaded, and a choice has no variant."""
+    """With no `checker`, nothing is built, loaded or checked, and a choice has no variant."""
 
-    def __init__(self, request: Request, lookup: Lookup, dry: bool = False) -> None:
-        self._request, self._lookup, self._dry = request, lookup, dry
+    def __init__(self, request: Request, lookup: Lookup, checker: Checker | None = None) -> None:
+        self._request, self._lookup, self._checker = request, lookup, checker
         self.failures: list[Error] = []
 
     def valid(
         self, offers: Iterable[Offer], distrusted: Collection[str] = ()
     ) -> Iterator[tuple[Offer, Point]]:
-        """Those in today's space that meet its constraints here, and are not known to be wrong."""
+        """Those in today's space that meet its constraints here, and that no search found to be wrong."""
         seen = set()
         for offer in offers:
             if (point := self._request.domain.valid_point(offer.config)) is not None and point not in seen:
                 seen.add(point)
                 text = canonical(offer.config)
-                if text not in distrusted and not self._lookup.is_harmful(text, self._request.sizes):
+                if text not in distrusted and not self._lookup.harm.rules_out(text, self._request.sizes):
                     yield offer, point
 
     def first(self, offers: Iterable[Offer], distrusted: Collection[str] = ()) -> Choice | None:
-        """The first valid one that builds."""
+        """The first valid one that builds and has evidence. If none can get any, the default."""
+        checker, unproven = self._checker, []
         for offer, point in self.valid(offers, distrusted):
-            if choice := self.built(offer, point):
-                return choice
-            if sum(isinstance(each, BuildError) for each in self.failures) >= _MOST_FAILED_BUILDS:
+            if checker is None or checker.may_pass(offer, point, self._lookup):
+                choice = self._built(offer, point)
+                if choice and (
+                    trust := checker.vet(offer, point, choice.variant, self._lookup) if checker else Trust()
+                ):
+                    return choice._replace(trust=trust)
+            if checker and checker.is_stuck:
+                unproven.append(offer)
+            failed_builds = sum(isinstance(each, BuildError) for each in self.failures)
+            if failed_builds >= _MOST_FAILED_BUILDS or len(unproven) >= _MOST_PASSED_OVER:
                 break
+        return self.unchecked(unproven) if unproven else None
+
+    def unchecked(self, others: Iterable[Offer] = ()) -> Choice | None:
+        """For a call that allows no check: the default, unless that does not build or is wrong."""
+        assert self._checker is not None
+        in_order = rungs.default(self._request)
+        offers = itertools.chain([next(in_order)], others, in_order)
+        for offer, point in itertools.islice(self.valid(offers), _MOST_FAILED_BUILDS):
+            choice = self._built(offer, point)
+            if choice and not self._checker.is_wrong(offer, point, choice.variant, self._lookup):
+                return choice._replace(trust=Trust(suits_any_alignment=False))
         return None
 
-    def built(self, offer: Offer, point: Point) -> Choice | None:
+    def _built(self, offer: Offer, point: Point) -> Choice | None:
         request = self._request
         config = request.domain.config(point)
-        if self._dry:
+        if self._checker is None:
             if request.is_at_hand(config):
                 return Choice(offer, point, None)  # type: ignore[arg-type]
             self.failures.append(NoCompiler("There is no compiler."))
@@ -65,9 +89,10 @@ class Chooser:
         try:
             # A guess takes a bundled binary wherever there is one, which saves a server the compile.
             is_guess = offer.origin not in ("stored", "tuned")
-            return Choice(offer, point, request.runnable(config, offer.is_bundled or is_guess))
+            variant = request.runnable(config, offer.is_bundled or is_guess)
         except NoCompiler as error:
             self.failures.append(error)
+            return None
         except BuildError as error:
             self.failures.append(error)
             if offer.origin == "stored":
@@ -76,7 +101,16 @@ class Chooser:
                     f"The stored config {describe(config)} of {request} no longer builds, so another is "
                     f"used. {error}",
                 )
-        return None
+            return None
+        # A bundle's decision holds under another build only together with its binary.
+        is_foreign = (
+            offer.origin == "stored" and offer.decision and offer.decision.build != request.declaration.build
+        )
+        return (
+            None
+            if is_foreign and variant.binary and not variant.is_shipped
+            else Choice(offer, point, variant)
+        )
 
     def guess(self) -> Choice:
         """What `serve` runs when nothing is stored."""

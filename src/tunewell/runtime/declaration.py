@@ -7,7 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunewell.backends.protocol import Program, Source, declaring_module
+from tunewell.backends.protocol import Program, Sensitivity, Source, Watch, declaring_module
+from tunewell.check.evidence import Ledger
+from tunewell.check.kinds import Kinds
+from tunewell.check.standard import Standard, Tolerance
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Expression
 from tunewell.core.forks import ForkSafeLock, lazy
@@ -15,7 +18,6 @@ from tunewell.core.options import parsed, path_list
 from tunewell.core.records import Build
 from tunewell.core.space import Outline
 from tunewell.core.values import Problem, canonical, digest, plain
-from tunewell.measure.tolerance import Tolerance
 from tunewell.runtime.problem import Keying
 
 _LONGEST_IN_WORDS = 100
@@ -79,8 +81,6 @@ class Declaration:
     `module` is the globals of the code that declares it, by default the caller's.
     """
 
-    is_lenient = False  # Whether it is tuned unchecked where most candidates disagree.
-
     def __init__(
         self,
         name: str,
@@ -102,6 +102,8 @@ class Declaration:
                 raise Error(f"`{role}` of {name} must be {also}a function, not {callback!r}.")
         self.name, self.members, self.has_rivals, self.callbacks = name, members, has_rivals, callbacks
         self.keying = members[0].keying
+        self.standard = Standard(callbacks.reference, callbacks.check)
+        self.ledger, self.kinds = Ledger(), Kinds(self.keying.buckets)
         module = module or declaring_module()
         self.module = name_of_module(module)
         own = dict(options)
@@ -121,6 +123,23 @@ class Declaration:
             role: [Path(located(path, self._folder)) for path in paths]
             for role, paths in self._shipped.items()
         }
+
+    @lazy
+    def sensitivity(self) -> Sensitivity:
+        """Of all its members together."""
+        alignments, extents, specialised, *flags = zip(
+            *(each.program.sensitivity for each in self.members), strict=True
+        )
+        return Sensitivity(max(alignments), any(extents), frozenset().union(*specialised), *map(any, flags))
+
+    def watch(self) -> Watch:
+        """What the choice of a config depends on, before any constraint has been read."""
+        sensitivity, keying = self.sensitivity, self.keying
+        bucketed = (
+            frozenset() if sensitivity.reads_problem else keying.buckets.keys() - sensitivity.specialised
+        )
+        exact = sensitivity.specialised.union(keying.names) - bucketed
+        return Watch(exact, self.kinds.of, frozenset(bucketed), sensitivity)
 
     @lazy
     def spellings(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tunewell.backends.protocol import Watch
 from tunewell.core.domain import SOLVER, domain_of
 from tunewell.core.errors import BuildError, Error, did_you_mean
 from tunewell.core.hints import Unroll
@@ -42,7 +43,8 @@ def exact_path(declaration: Declaration, given: Mapping[str, Any]) -> WarmPath:
                 f"The config {describe(config)} of {declaration.name} does not build:\n{error}"
             ) from None
 
-    return WarmPath(answer)
+    # The problem may choose the binary, through `constants`.
+    return WarmPath(answer, lambda: Watch(frozenset(declaration.keying.names)))
 
 
 def config_of(declaration: Declaration, given: Mapping[str, Any]) -> tuple[Member, Config]:

@@ -74,7 +74,7 @@ def _differences(request: Request, lookup: Lookup, layer: Layer, decision: Store
         yield "config: not in today's space"
     elif not request.domain.allows(point):
         yield "config: breaks a constraint for these arguments"
-    elif lookup.is_harmful(canonical(decision.config), request.sizes):
+    elif lookup.harm.rules_out(canonical(decision.config), request.sizes):
         yield "config: known to be wrong here"
 
 

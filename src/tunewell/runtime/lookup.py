@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tunewell.catalog.layers import Layer
+from tunewell.check.evidence import Ledger, evidence_in
+from tunewell.check.harm import Harm
 from tunewell.core.device import label_names
 from tunewell.core.forks import lazy
-from tunewell.core.records import HARMFUL, Build, Measurement, StoredDecision, sizes_in
+from tunewell.core.records import HARMFUL, Build, Measurement, StoredDecision, is_check
 from tunewell.core.values import canonical
 from tunewell.runtime.request import Request
 
@@ -36,9 +37,8 @@ class Lookup:
 
     def measurements(self, layer: Layer, device: str | None = None) -> list[Measurement]:
         if (name := ("measurements", layer, device or self._device)) not in self._read:
-            self._read[name] = layer.measurements(
-                self._declaration.name, device or self._device, self._problem
-            )
+            found = layer.measurements(self._declaration.name, device or self._device, self._problem)
+            self._read[name] = [each for each in found if not is_check(each)]
         return self._read[name]  # type: ignore[no-any-return]
 
     def is_bundle(self, layer: Layer) -> bool:
@@ -68,37 +68,17 @@ class Lookup:
         ]
         return sorted(found, key=lambda each: (each.taken, each.status != "ok"))
 
-    def is_harmful(self, config: str, sizes: Callable[[], str]) -> bool:
-        """Whether the config with this canonical text is known to be wrong.
-
-        Failing on one size of a bucket counts against it on all, except those on which it has since passed.
-        """
-        verdicts = self._verdicts.get(config)
-        return verdicts is not None and not verdicts.get(sizes(), all(verdicts.values()))
-
     @lazy
-    def _verdicts(self) -> dict[str, dict[str, bool]]:
-        """For each config that ever did harm: whether its last run on each size passed."""
-        if not any(each.status in HARMFUL for each in self.here):
-            return {}
-        fruitful = {each.run for each in self.here if each.status == "ok"}
-        verdicts: dict[str, dict[str, bool]] = {}
-        in_doubt = set()
-        for each in self.here:
-            config, sizes = canonical(each.config), sizes_in(each.arguments)
-            if each.status == "ok":
-                # Where nothing passed, the check may have been at fault, and any later pass clears that.
-                kept = {
-                    size: verdict
-                    for size, verdict in verdicts.get(config, {}).items()
-                    if (config, size) not in in_doubt
-                }
-                verdicts[config] = kept | {sizes: True}
-                in_doubt.discard((config, sizes))
-            elif each.status in HARMFUL and (each.run in fruitful or each.status != "timeout"):
-                verdicts.setdefault(config, {})[sizes] = False
-                (in_doubt.discard if each.run in fruitful else in_doubt.add)((config, sizes))
-        return verdicts
+    def harm(self) -> Harm:
+        return Harm(self.here)
+
+    def evidence_of(self, decision: StoredDecision) -> Ledger:
+        """What it carries."""
+        if (name := ("evidence", id(decision))) not in self._read:
+            self._read[name] = decision, Ledger()  # The decision is kept, or another could get its id.
+            for evidence in evidence_in(decision):
+                self._read[name][1].add(evidence)
+        return self._read[name][1]  # type: ignore[no-any-return]
 
     @lazy
     def reported_wrong(self) -> set[str]:

@@ -12,7 +12,7 @@ from tunewell.catalog.logs import LONGEST_LINE
 from tunewell.catalog.misses import Miss, note_miss
 from tunewell.core.counters import count
 from tunewell.core.errors import BuildError, Error, NotTuned
-from tunewell.core.values import canonical, plain
+from tunewell.core.values import canonical
 from tunewell.runtime.arguments import Replaying
 from tunewell.runtime.choosing import with_bundles_in_mind
 from tunewell.runtime.lookup import Lookup
@@ -32,12 +32,12 @@ def report_miss(request: Request, served: str) -> None:
     name, ticket = (request.name, request.device, canonical(request.problem), request.options.home), object()
     if _noted.setdefault(name, ticket) is ticket:
         count("misses")
-        details = plain(request.actual), served, request.declaration.module, _arguments(request)
+        details = request.stored_actual, served, request.declaration.module, _arguments(request)
         note_miss(Miss(request.name, request.device, request.problem, *details), request.catalog.home)
 
 
 def _arguments(request: Request) -> dict[str, Any]:
-    layout, program = layout_of(request.call), request.program
+    layout, program = layout_of(request.call, request.recordable), request.program
     for name, array in request.call.arrays.items():
         layout[name]["place"] = array.place.partition(":")[0]
     if hasattr(program, "record") and isinstance(program, Replaying):  # The first test is much the quicker.

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import importlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tunewell.backends.protocol import AUTOCAST
 from tunewell.core.errors import Error, TuningError
 from tunewell.core.notices import warn_once
 from tunewell.core.records import StoredDecision
@@ -35,11 +38,24 @@ class Failure(NamedTuple):
 Outcome = Decided | Failure
 
 
+@contextlib.contextmanager
+def modes_of(problem: Problem) -> Iterator[None]:
+    """Puts PyTorch in the mode that the problem was met in."""
+    with contextlib.ExitStack() as stack:
+        for place, _, dtype in (each.partition(":") for each in str(problem.get(AUTOCAST, "")).split()):
+            torch = importlib.import_module("torch")
+            stack.enter_context(torch.autocast(place, getattr(torch, dtype)))
+        yield
+
+
 def decide(request: Request) -> Decided:
     measure_peaks(request)
     offer = Resolution(request).choose().offer
     if offer.decision is None or offer.origin not in ("stored", "tuned"):
-        raise TuningError(f"{request} could not be tuned; see the warning above.")
+        raise TuningError(
+            f"{request} could not be tuned, since no config could be checked on it. It needs memory for "
+            "copies, and arguments that are not empty, on which it changes an output."
+        )
     return Decided(offer.decision._replace(config=offer.config, time_ms=offer.time_ms), offer.origin)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tunewell.check.standard import Tolerance
 from tunewell.core.domain import SOLVER
 from tunewell.core.errors import Error
 from tunewell.core.values import Problem
-from tunewell.measure.tolerance import Tolerance
 from tunewell.runtime.declaration import Callbacks, Declaration, require_name
 from tunewell.runtime.kernel import Kernel
 from tunewell.runtime.tunable import Tunable

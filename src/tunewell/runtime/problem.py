@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tunewell.backends.protocol import Call
-from tunewell.core.arrays import SCALARS
+from tunewell.core.arrays import SCALARS, is_tensor
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
+from tunewell.core.nesting import arrays_in
 from tunewell.core.values import Problem, plain
 
 Buckets = Mapping[str, Callable[[Any], Any]]
+
+_MOST_LISTED_DTYPES = 8
 
 
 def pow2(value: Any) -> Any:
@@ -63,7 +70,12 @@ class Keying:
             problem[f"{name}.dtype"] = call.arrays[name].dtype
             if (order := call.arrays[name].order) != "C":
                 problem[f"{name}.order"] = order
-        return problem
+        for name, value in call.named.items():
+            if name not in call.arrays and (held := arrays_in(value)):
+                dtypes = [str(each.dtype).removeprefix("torch.") for each in held]
+                is_listed = len(set(dtypes)) > 1 and len(dtypes) <= _MOST_LISTED_DTYPES
+                problem[f"{name}.dtype"] = " ".join(dtypes if is_listed else dict.fromkeys(dtypes))
+        return problem | dict(call.modes)
 
     def bucketed(self, actual: Problem) -> Problem:
         problem = dict(actual)
@@ -76,22 +88,42 @@ class Keying:
                     "It is given the argument's value, or an array's shape."
                 ) from error
         try:
-            return dict(plain(problem))
+            return stored(problem)
         except Error as error:
             raise ArgumentError(f"A `key` argument of {self._kernel} does not fit: {error}") from None
 
 
-def sizes_of(call: Call) -> dict[str, Any]:
-    """The actual sizes and scalars, which a measurement records."""
+def stored(problem: Problem) -> Problem:
+    return {name: plain(_named(value)) for name, value in problem.items()}
+
+
+def _named(value: Any) -> Any:
+    """What stands for a key's value. Every lambda has the same name, and an array's text is its data."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, tuple | list):
+        return list(map(_named, value))
+    if isinstance(value, dict):
+        return {name: _named(item) for name, item in value.items()}
+    if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim:
+        return list(value.shape)
+    function = getattr(value, "fn", value)  # Triton keeps a function so.
+    name = str(getattr(function, "__qualname__", ""))
+    if callable(function) and ("<" in name or isinstance(value, functools.partial | types.MethodType)):
+        from tunewell.toolchain.python_code import code_digest
+
+        return f"{name or 'partial'} {code_digest(value)[:12]}"
+    return value
+
+
+def sizes_of(call: Call, recordable: Collection[str]) -> dict[str, Any]:
+    """The actual sizes and numbers, which a measurement records, and the strings that are `recordable`."""
     shapes = {name: list(array.shape) for name, array in call.arrays.items()}
-    return {
-        name: shapes.get(name, _scalar(value))
-        for name, value in call.named.items()
-        if name in shapes or _scalar(value) is not None
-    }
+    found = {name: shapes.get(name, _scalar(value, name in recordable)) for name, value in call.named.items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
-def layout_of(call: Call) -> dict[str, Any]:
+def layout_of(call: Call, recordable: Collection[str]) -> dict[str, Any]:
     """Enough to make arguments like these again. Never an array's contents."""
     layout: dict[str, Any] = {}
     for name, value in call.named.items():
@@ -105,15 +137,12 @@ def layout_of(call: Call) -> dict[str, Any]:
                 "library": library,
             }
         else:
-            layout[name] = (
-                _scalar(value)
-                if value is None or _scalar(value) is not None
-                else {"type": type(value).__name__}
-            )
+            scalar = _scalar(value, name in recordable)
+            layout[name] = scalar if value is None or scalar is not None else {"type": type(value).__name__}
     return layout
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Any, may_be_text: bool) -> Any:
     if isinstance(value, str):
-        return value if len(value) <= 200 and value.isprintable() else None
+        return value if may_be_text and len(value) <= 200 and value.isprintable() else None
     return plain(value) if type(value) in SCALARS or isinstance(value, numbers.Real) else None

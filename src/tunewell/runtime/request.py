@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.backends.protocol import Call, Probes, Variant
+from tunewell.check.kinds import ALIGNMENT, Situation, Sizes, situation_of
 from tunewell.core.domain import SOLVER, Domain, Narrowed, Point, Rivals, domain_of
 from tunewell.core.errors import ArgumentError, Error, TuningError, did_you_mean
 from tunewell.core.forks import lazy
 from tunewell.core.options import current_options
 from tunewell.core.records import sizes_in
-from tunewell.core.values import Config, Problem, canonical, describe
+from tunewell.core.values import Config, Problem, canonical, describe, digest
 from tunewell.runtime.declaration import Declaration, Member
-from tunewell.runtime.problem import sizes_of
+from tunewell.runtime.problem import sizes_of, stored
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -42,6 +43,7 @@ class Request:
         self.part = self.accelerator.part if self.accelerator else self.program.device()
         self.device = self.part.key
         self.read: set[str] = set()  # The names that constraints have looked at.
+        self._situations: dict[Member, Situation] = {}
         self._misfit = ""  # Why the first config that the device cannot launch was left out.
 
     def is_capturing(self) -> bool:
@@ -75,8 +77,41 @@ class Request:
             name: each.item() if isinstance(each, np.number) else each for name, each in named
         }
 
+    @property
+    def stored_actual(self) -> Problem:
+        """`actual` as plain data."""
+        return stored(self.actual)
+
     def sizes(self) -> str:
-        return sizes_in(sizes_of(self.call))
+        return sizes_in(sizes_of(self.call, self.recordable))
+
+    @lazy
+    def recordable(self) -> frozenset[str]:
+        """The arguments whose text may be written down. Any other string could be a prompt or a token."""
+        return self.declaration.sensitivity.specialised.union(self.declaration.keying.names)
+
+    def scope(self, member: Member, variant: Variant) -> str:
+        """Evidence counts only where this is the same."""
+        build = member.program.build
+        # A bundled binary is the same on a machine with another compiler, or none.
+        code = [build.source, variant.binary[1]] if variant.binary else build
+        traits = canonical(self._situation(member).traits)
+        return digest(self.declaration.standard.digest, self.device, *code, traits)[:16]
+
+    def sizes_to_check(self, member: Member) -> Sizes:
+        sizes = self._situation(member).sizes
+        if (
+            self.declaration.standard.check is False
+        ):  # It need only run, which a stricter alignment can prevent.
+            return {name: values for name, values in sizes.items() if name.endswith(ALIGNMENT)}
+        return sizes
+
+    def _situation(self, member: Member) -> Situation:
+        if member not in self._situations:
+            self._situations[member] = situation_of(
+                self.calls[member], self.problem, member.program.sensitivity
+            )
+        return self._situations[member]
 
     @lazy
     def domain(self) -> Domain:
@@ -116,7 +151,7 @@ class Request:
         return canonical([self.name, self.device, list(declaration.build), declaration.space, self.problem])
 
     def __str__(self) -> str:
-        return f"{self.name}({describe(self.actual) if self.actual else ''})"
+        return f"{self.name}({describe(self.stored_actual) if self.actual else ''})"
 
     def member(self, config: Config) -> tuple[Member, Config]:
         """Whose config this is, and that member's own part of it."""
@@ -231,5 +266,6 @@ def _as_one(calls: dict[Member, Call], members: int) -> Call:
         arrays=call.arrays | copyable,
         outputs=outputs,
         declared=declared,
+        accumulated={name for each in calls.values() for name in each.accumulated},
         open=left_open if len(calls) == members else tuple(call.arrays),
     )

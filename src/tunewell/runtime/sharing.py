@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from tunewell.check.cases import Untelling
 from tunewell.core.domain import Point
 from tunewell.core.records import Measurement
 from tunewell.core.values import Config, plain
@@ -31,9 +32,12 @@ def propose(request: Request, count: int, asked: Sequence[Config]) -> tuple[list
     """
     if not asked and Resolution(request).foresee():  # It is stored already.
         return [], []
-    with _piece(request, afresh=False) as piece:
-        points = piece.propose(count, _points(request, asked))
-        return [plain(request.domain.config(point)) for point in points], piece.disagreements()
+    try:
+        with _piece(request, afresh=False) as piece:
+            points = piece.propose(count, _points(request, asked))
+            return [plain(request.domain.config(point)) for point in points], piece.disagreements()
+    except Untelling:
+        return [], []  # The last search meets it again, and says so.
 
 
 def try_configs(request: Request, configs: Sequence[Config]) -> list[Measurement]:
@@ -43,19 +47,10 @@ def try_configs(request: Request, configs: Sequence[Config]) -> list[Measurement
         return piece.disagreements()
 
 
-def settle(request: Request) -> bool:
-    """Whether the disagreements stand: over all the pieces, most configs must agree with the default.
-
-    If they do not, it raises; or for a kernel that may be tuned unchecked, leaves that to the last search.
-    """
-    try:
-        with _piece(request, afresh=False) as piece:
-            piece.require_agreement()
-    except verdicts.Disagreement:
-        if not request.declaration.is_lenient:
-            raise
-        return False
-    return True
+def settle(request: Request) -> None:
+    """Raises unless, over all the pieces, most configs agree with the default."""
+    with _piece(request, afresh=False) as piece:
+        piece.require_agreement()
 
 
 def _points(request: Request, configs: Sequence[Config]) -> list[Point]:
@@ -78,7 +73,7 @@ class _Piece(_Search):
         for point in set(asked) - trials.results.keys():
             strategy.tell(point, None)
         # All pieces must be compared with one baseline, and a search resumes only once something has worked.
-        needs_default = trials.checking.against == "default"
+        needs_default = request.declaration.standard.against == "default"
         if needs_default and request.default not in trials.results:
             self._try(request.default)
         while not trials.least_ms and (batch := strategy.ask(1)):

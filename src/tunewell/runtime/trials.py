@@ -4,56 +4,60 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
+import random
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT
+from tunewell.check.evidence import Evidence
+from tunewell.check.judge import Judge
+from tunewell.check.kinds import own_tiles, shifted
 from tunewell.core.counters import count
 from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, NoCompiler, Starved, TuningError
 from tunewell.core.host import host_device
 from tunewell.core.records import STATUSES, Measurement, rounded, timestamp
-from tunewell.core.values import describe, plain
+from tunewell.core.values import canonical, describe, digest, plain
 from tunewell.core.version import __version__
 from tunewell.measure.bench import Bench, Timing
 from tunewell.measure.executors import Candidate
-from tunewell.measure.isolation import Failed
-from tunewell.measure.judge import Checking, DeviceLost, Overrun
+from tunewell.measure.isolation import DeviceSpoilt, Failed, Overrun
 from tunewell.runtime.problem import sizes_of
 from tunewell.runtime.request import Request
 from tunewell.toolchain.parallel import in_parallel
 
 _MOST_COMPILERS = 32
 _QUICK_SAVE_SECONDS = 0.005
-
-_T = TypeVar("_T")
+_MOST_PEERS = 1024  # The configs among which those with the smallest and largest tiles are sought.
+_MOST_SHIFTED_BYTES, _MOST_SHIFTED_MS = 1 << 20, 1.0
 
 
 class Trials(contextlib.ExitStack):
-    """Raises `MemoryError` if there is no room for the copies."""
+    """Raises `MemoryError` if there is no room for the copies, and `Untelling` if no check could fail.
 
-    def __init__(self, request: Request, unchecked: bool = False) -> None:
+    Unless `is_search`, its results are not stored.
+    """
+
+    def __init__(self, request: Request, shipped_first: bool = False, is_search: bool = True) -> None:
         super().__init__()
-        self._request = request
-        callbacks = request.declaration.callbacks
-        self.checking = (
-            Checking(None, False)
-            if unchecked
-            else Checking(callbacks.reference, callbacks.check, request.declaration.is_lenient)
-        )
+        self._request, self._shipped_first, self._is_search = request, shipped_first, is_search
+        self._standard = request.declaration.standard
         self.is_compiled = any(member.program.compiles for member in request.calls)
         launching = request.call.launching
         self.has_builds = self.is_compiled or bool(launching and launching.builds_ahead)
         self.at_once = min(host_device().units, _MOST_COMPILERS) if self.has_builds else 1
         self.run = os.urandom(8).hex()
-        self.sizes = sizes_of(request.call)
+        self.sizes = sizes_of(request.call, request.recordable)
         self.results: dict[Point, Measurement] = {}
         self.least_ms: dict[Point, float] = {}  # Of each distinct candidate that works.
         self.twins: dict[Point, Point] = {}  # The earlier candidate with the same binary.
-        self.unrecorded: dict[
-            Point, Failed
-        ] = {}  # What says nothing about the config: no memory, compiler or time.
+        # What says nothing about the config: no memory, compiler or time.
+        self.unrecorded: dict[Point, Failed] = {}
+        self.details: dict[str, str] = {}  # Why configs failed, in words that may quote the caller's data.
+        self.first_cause: BaseException | None = None  # What the user's code raised, with its traceback.
         self.baseline: Point | None = None
         self.seconds_measuring = 0.0
         self._candidates: dict[Point, Candidate | Failed] = {}
@@ -64,9 +68,18 @@ class Trials(contextlib.ExitStack):
         self._saved_at, self._saving_seconds = time.monotonic(), 0.0
         shelf = request.catalog.shelf()
         self._preparations = [job for member in request.calls for job in member.program.preparations(shelf)]
-        self.bench = self.enter_context(
-            Bench(request.call, self.checking, request.options.timeout, self.is_compiled)
-        )
+        subject = digest(request.name, request.device, *request.declaration.build)
+        with contextlib.ExitStack() as undo:
+            self.bench = undo.enter_context(
+                Bench(
+                    request.call,
+                    request.options.timeout,
+                    self.is_compiled,
+                    request.options.home / "crashes" / subject,
+                )
+            )
+            self.judge = Judge(self._standard, request.call, self.bench, self)
+            self.push(undo.pop_all())
         self.callback(self.save)
 
     def build(self, points: Iterable[Point]) -> None:
@@ -81,16 +94,19 @@ class Trials(contextlib.ExitStack):
             call = request.calls[request.member(config)[0]]
             built: Any = variant
             self._candidates[point] = (
-                built if isinstance(built, Failed) else Candidate(config, built, built.remote(call, shelf))
+                built
+                if isinstance(built, Failed)
+                else Candidate(config, built, built.remote(call, shelf), canonical(plain(config)))
             )
 
     def attempt(self, point: Point) -> None:
         """Check and time a candidate that is built. The caller holds the device."""
         started = time.monotonic()
         if not self._is_twin(point):
+            has_passed = self._examine(point, self.judge.look)
             if isinstance(self._candidates[point], Candidate):
                 count("trials")
-            measured = self._examine(point, self.bench.trial)
+            measured = self._first_look(point) if has_passed else None
             if measured:
                 self.least_ms[point] = measured.least_ms
                 self.record(point, measured)
@@ -102,29 +118,93 @@ class Trials(contextlib.ExitStack):
         if is_cheap or time.monotonic() - self._saved_at > max(0.1, 20 * self._saving_seconds):
             self.save()
 
-    def verify(self, points: Sequence[Point], again: bool = False) -> None:
-        """Check those that this process has not run yet, or `again` all, without timing them."""
-        self.build(points := [point for point in points if again or point not in self._checked])
+    def verify(self, points: Sequence[Point]) -> None:
+        """Check those that this process has not run yet, without timing them."""
+        self.build(points := [point for point in points if point not in self._checked])
         for point in points:
-            with self._request.timing():
-                self._examine(point, self.bench.check)
+            self._examine(point, self.judge.look)
+
+    def confirm(self, point: Point, again: bool) -> None:
+        """Give one that has passed the checks that only a config which is about to be used gets."""
+        if self.has_passed(point):
+            self._examine(point, lambda candidate: self.judge.confirm(candidate, again))
+
+    def evidence(self, point: Point) -> Evidence:
+        """What a config that has been confirmed, or has failed, showed."""
+        request, candidate = self._request, self._candidates[point]
+        assert isinstance(candidate, Candidate)
+        member, has_passed = request.member(candidate.config)[0], self.has_passed(point)
+        scope, sizes = request.scope(member, candidate.variant), request.sizes_to_check(member)
+        if has_passed:
+            request.declaration.ledger.run_here.add((candidate.text, scope))
+        # NumPy aligns arrays by chance. Where it is cheap, all those chances are covered at once.
+        is_cheap = self.bench.pace_of(candidate) <= _MOST_SHIFTED_MS and (
+            sum(each.data.nbytes for each in self.bench.stage.arrays) <= _MOST_SHIFTED_BYTES
+        )
+        widest = member.program.sensitivity.alignment
+        for shift in range(ORDINARY_ALIGNMENT, widest, ORDINARY_ALIGNMENT) if has_passed and is_cheap else ():
+            more = shifted(sizes, request.calls[member], shift, widest)
+            if more != sizes and self.judge.passes_shifted(candidate, shift):
+                sizes = more
+        constant = self.judge.constant if has_passed else []
+        return Evidence(plain(candidate.config), scope, sizes, has_passed, timestamp(), constant)
+
+    def default(self) -> Candidate | None:
+        return next(self._built([self._request.default]), None)
+
+    def extremes(self) -> Iterator[Candidate]:
+        domain = self._request.domain
+        points = domain.listing(_MOST_PEERS) or domain.sample(_MOST_PEERS, random.Random(0))
+        usable = [each for each in points if each not in self.results or self.results[each].status == "ok"]
+        usable.sort(key=lambda point: math.prod(own_tiles(domain.config(point))))
+        return self._built(list(dict.fromkeys(usable[:1] + usable[-1:])))
+
+    def _built(self, points: Sequence[Point]) -> Iterator[Candidate]:
+        self.build(points)
+        return (each for each in map(self._candidates.get, points) if isinstance(each, Candidate))
+
+    def detail(self, failure: Measurement) -> str:
+        return self.details.get(canonical(failure.config)) or str(failure.notes.get("reason", ""))
 
     def binary_of(self, point: Point) -> list[str]:
         candidate = self._candidates[point]
         return candidate.variant.binary if isinstance(candidate, Candidate) else []
 
-    def _examine(self, point: Point, examine: Callable[[Candidate], _T]) -> _T | None:
-        """None if it fails."""
+    def _examine(self, point: Point, examine: Callable[[Candidate], None]) -> bool:
+        """Whether it passes."""
         try:
             if isinstance(candidate := self._candidates[point], Failed):
                 raise candidate
-            is_baseline, answer = self.bench.needs_baseline, examine(candidate)
+            examine(candidate)
+            self._checked.add(point)
+        except Failed as failure:
+            self.fail(point, failure)
+        self._follow_trusted()
+        return self.has_passed(point)
+
+    def _follow_trusted(self) -> None:
+        """When a config does more of the work than the baseline, all that matched the baseline are out."""
+        trusted = self.judge.trusted
+        if trusted is None or (self.baseline is not None and self._candidates[self.baseline] is trusted):
+            return
+        earlier, self.baseline = (
+            self.baseline,
+            next(point for point, each in self._candidates.items() if each is trusted),
+        )
+        if earlier is not None:
+            reason = f"it leaves unwritten what {describe(trusted.config)} writes"
+            matched = {earlier, *self._checked} - {self.baseline}
+            for point in sorted(matched | {each for each, twin in self.twins.items() if twin in matched}):
+                self.fail(point, Failed("wrong_result", reason))
+
+    def _first_look(self, point: Point) -> Timing | None:
+        candidate = self._candidates[point]
+        assert isinstance(candidate, Candidate)
+        try:
+            return self.bench.first_look(candidate)
         except Failed as failure:
             self.fail(point, failure)
             return None
-        self._checked.add(point)
-        self.baseline = point if is_baseline else self.baseline
-        return answer
 
     def _is_twin(self, point: Point) -> bool:
         """Whether an earlier candidate with the same binary has settled this one."""
@@ -133,11 +213,11 @@ class Trials(contextlib.ExitStack):
         twin = self._first_with.setdefault(candidate.variant.identity, point)
         if twin == point or twin not in self.results:
             return False
-        if callable(self.checking.check):  # It sees the config, so only the time can be shared.
+        if callable(self._standard.check):  # It sees the config, so only the time can be shared.
             if twin not in self.least_ms:
                 self._first_with[candidate.variant.identity] = point
                 return False
-            if self._examine(point, self.bench.check) is None:
+            if not self._examine(point, self.judge.look):
                 return True
         self.twins[point] = twin
         self.copy_twin(point)
@@ -174,12 +254,16 @@ class Trials(contextlib.ExitStack):
     def fail(self, point: Point, failure: Failed) -> None:
         self.least_ms.pop(point, None)
         self._checked.discard(point)
+        if isinstance(cause := failure.__cause__, Exception) and failure.status != "wrong_result":
+            self.first_cause = self.first_cause or cause
         if failure.status not in STATUSES:
             self.unrecorded[point] = failure
             return
         notes: dict[str, Any] = {"reason": failure.reason.encode("utf-8", "replace").decode()}
         self._keep(point, failure.status, notes | ({"overran": True} if isinstance(failure, Overrun) else {}))
-        if isinstance(failure, DeviceLost):
+        self.details[canonical(self.results[point].config)] = failure.detail
+        if isinstance(failure, DeviceSpoilt):
+            self._is_search = True  # The crash must be stored, whatever this was for.
             raise TuningError(
                 f"With {describe(self._request.domain.config(point))}, {self._request} left the GPU unusable "
                 f"in this process: {failure.reason}. Check its bounds. That config is recorded as a crash, "
@@ -192,7 +276,7 @@ class Trials(contextlib.ExitStack):
         self._disagreements = []
 
     def save(self) -> None:
-        if self._unsaved:
+        if self._unsaved and self._is_search:
             started = time.monotonic()
             unsaved, self._unsaved = self._unsaved, []
             self._request.catalog.store.add(unsaved)
@@ -201,7 +285,7 @@ class Trials(contextlib.ExitStack):
 
     def _variant(self, config: dict[str, Any]) -> Any:
         try:
-            return self._request.variant(config)
+            return self._request.variant(config, self._shipped_first)
         except NoCompiler as error:
             return Failed("no_compiler", str(error))
         except BuildError as error:
@@ -216,7 +300,12 @@ class Trials(contextlib.ExitStack):
         spread_ms: float | None = None,
     ) -> None:
         request = self._request
-        notes = {"checked": self.checking.against, "tunewell": __version__, **notes}
+        notes = {
+            "checked": self._standard.against,
+            "standard": self._standard.digest,
+            "tunewell": __version__,
+            **notes,
+        }
         if point not in self.results:
             notes["trial"] = len(self.results) + 1
         subject = request.name, request.device, request.declaration.build, request.problem
@@ -227,4 +316,4 @@ class Trials(contextlib.ExitStack):
     def disagrees(self, measurement: Measurement) -> bool:
         """Whether it was rejected only for differing from the baseline, which may itself be the wrong one."""
         is_wrong = measurement.status == "wrong_result" and "overran" not in measurement.notes
-        return is_wrong and self.checking.against == "default"
+        return is_wrong and self._standard.against == "default"

@@ -133,7 +133,9 @@ class Tunable:
         def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
             request = Request(self._declaration, args, kwargs)
             choice = self._choose(request)[1]
-            return Answer(request, choice.variant, choice.is_lasting)
+            return Answer(
+                request, choice.variant, choice.is_lasting, choice.doubt, choice.trust.suits_any_alignment
+            )
 
         def changed(path: WarmPath) -> None:
             if path is self._warm:
@@ -142,7 +144,7 @@ class Tunable:
         self._has_guessed = False
         self._lookups: dict[Hashable, Lookup] = {}
         self._fixed: dict[Hashable, WarmPath] = {}
-        self._warm = WarmPath(answer, changed)
+        self._warm = WarmPath(answer, self._declaration.watch, changed)
         self.__call__ = self._warm.call
 
     def _choose(self, request: Request) -> tuple[Resolution, Choice]:

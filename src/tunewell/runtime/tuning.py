@@ -6,11 +6,12 @@ import functools
 import itertools
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from tunewell.check.cases import Untelling
+from tunewell.check.evidence import Evidence
 from tunewell.core.counters import count
 from tunewell.core.domain import SOLVER, Point, Rivals
-from tunewell.core.notices import warn_once
 from tunewell.core.records import Measurement, StoredDecision, latest, sizes_in, timestamp
 from tunewell.core.values import canonical, plain
 from tunewell.core.version import __version__
@@ -35,63 +36,54 @@ _MOST_RUNNERS_UP = 32
 _SUGGESTED = {"predicted": 3}
 
 
-def search(
-    request: Request, lookup: Lookup, afresh: bool
-) -> tuple[StoredDecision, StoredDecision, list[Measurement]]:
-    """This search's decision, the one that now stands, and the last word on each config.
+class Outcome(NamedTuple):
+    decision: StoredDecision  # this search's
+    standing: StoredDecision  # the one that the store now has
+    measurements: list[Measurement]  # the last word on each config
+    details: dict[str, str]
 
-    Unless `afresh`, earlier measurements count as done, and a decision that was published first stays.
+
+def search(request: Request, lookup: Lookup, afresh: bool) -> Outcome:
+    """Unless `afresh`, earlier measurements count as done, and a decision that was published first stays.
+
+    Raises `Untelling` if no config could fail a check on this call. That counts as no search.
     """
-    count("searches")
     request.default  # noqa: B018 - an empty space is reported before any work
+    is_counted = True
     try:
-        return _searched(request, lookup, afresh, unchecked=False)
-    except verdicts.Disagreement as disagreement:
-        if not request.declaration.is_lenient:
-            raise
-        warn_once(("unchecked", request.name), f"{disagreement} Until then it is tuned with no check.")
-    return _searched(request, lookup, afresh, unchecked=True)
+        with Trials(request) as trials, Progress(request) as progress:
+            return _searched(
+                request, _Search(request, lookup, trials, progress, afresh), trials, progress, afresh
+            )
+    except Untelling:
+        is_counted = False
+        raise
+    finally:
+        if is_counted:
+            count("searches")
 
 
-def _searched(
-    request: Request, lookup: Lookup, afresh: bool, unchecked: bool
-) -> tuple[StoredDecision, StoredDecision, list[Measurement]]:
-    with Trials(request, unchecked) as trials, Progress(request) as progress:
-        run = _Search(request, lookup, trials, progress, afresh)
-        run.explore()
-        verdicts.require_agreement(request, trials)
-        decision = run.decide(run.finals())
-        if unchecked:
-            decision = decision._replace(notes={**decision.notes, "disagreed": True})
-        verdicts.warn_of_doubts(request, trials)
-        warn_of_idle_hints(request, trials)
-        trials.save()
-        store = request.catalog.store
-        # A config that lacked memory gets one more chance, in the next process.
-        is_cut_short = any(each.status == "starved" for each in trials.unrecorded.values())
-        standing = (
-            store.hold(decision)
-            if is_cut_short and not (run.has_resumed or afresh)
-            else store.publish(decision, supersede=afresh)
-        )
-        progress.finish(decision)
-    return decision, standing, list(trials.results.values())
-
-
-def passes_check(request: Request, point: Point) -> bool:
-    """Check one config and record the outcome, so that the next process need not."""
-    with Trials(request) as trials:
-        _set_baseline(request, trials)
-        trials.verify([point])
-        trials.uphold_disagreements()
-        if trials.has_passed(point):
-            binary = trials.binary_of(point)
-            trials.record(point, None, stage="check", **({"binary": binary} if binary else {}))
-        return trials.has_passed(point)
+def _searched(request: Request, run: _Search, trials: Trials, progress: Progress, afresh: bool) -> Outcome:
+    run.explore()
+    verdicts.require_agreement(request, trials)
+    decision = run.decide(*run.finals())
+    verdicts.warn_of_left_out(request, trials)
+    warn_of_idle_hints(request, trials)
+    trials.save()
+    store = request.catalog.store
+    # A config that lacked memory gets one more chance, in the next process.
+    is_cut_short = any(each.status == "starved" for each in trials.unrecorded.values())
+    standing = (
+        store.hold(decision)
+        if is_cut_short and not (run.has_resumed or afresh)
+        else store.publish(decision, supersede=afresh)
+    )
+    progress.finish(decision)
+    return Outcome(decision, standing, list(trials.results.values()), trials.details)
 
 
 def _set_baseline(request: Request, trials: Trials) -> None:
-    if trials.bench.needs_baseline:
+    if trials.judge.needs_baseline:
         trials.verify([request.default])
 
 
@@ -102,7 +94,7 @@ class _Search:
         self._request, self._trials, self._progress = request, trials, progress
         self._started, options = time.monotonic(), request.options
         self._seconds = options.seconds or math.inf
-        trials.bench.deadline = self._started + self._seconds
+        trials.bench.seconds_left = lambda: self._started + self._seconds - time.monotonic()
         self._limit = Limit(request)
         self._stopped = ""
         self._strategy = strategy_for(
@@ -139,7 +131,7 @@ class _Search:
             for each in lookup.measurements(lookup.catalog.store)
             if each.build == request.declaration.build
         ):
-            is_alike = each.notes.get("checked") == trials.checking.against and sizes_in(
+            is_alike = each.notes.get("standard") == request.declaration.standard.digest and sizes_in(
                 each.arguments
             ) == sizes_in(trials.sizes)
             if (
@@ -191,7 +183,7 @@ class _Search:
     def _lead_with_default(self, batch: list[Point]) -> None:
         """With no reference, the others are compared with the default, so it must run first."""
         default, trials = self._request.default, self._trials
-        if trials.bench.needs_baseline and default in batch:
+        if trials.judge.needs_baseline and default in batch:
             batch.insert(0, batch.pop(batch.index(default)))
         elif default not in trials.results or trials.results[default].status == "ok":
             _set_baseline(self._request, trials)
@@ -207,12 +199,12 @@ class _Search:
             return "came within noise of the device's limit"
         return None
 
-    def finals(self) -> Point:
+    def finals(self) -> tuple[Point, Evidence]:
         trials, default = self._trials, self._request.default
         self._progress.update("finals", trials)
         if default not in trials.unrecorded:
             self._lead_with_default([])
-        while trials.least_ms:
+        while self._has_entrants():
             # Of the configs that share a binary, the one that is preferred speaks for all.
             rank = {point: (point != default, point) for point in trials.least_ms}
             for point, twin in trials.twins.items():
@@ -220,19 +212,30 @@ class _Search:
                     rank[twin] = min(rank[twin], (point != default, point))
             if (winner := self._race(sorted(rank, key=rank.__getitem__))) is not None:
                 # A race between threads, or state that is kept between calls, may only show now.
-                trials.verify([winner], again=True)
+                with self._request.timing():
+                    trials.confirm(winner, again=True)
                 if trials.has_passed(winner):
                     trials.uphold_disagreements()
-                    return rank[winner][1]
+                    return rank[winner][1], trials.evidence(winner)
         verdicts.require_agreement(self._request, trials)  # Its results may differ from one run to the next.
         raise verdicts.nothing_worked(self._request, trials)
+
+    def _has_entrants(self) -> bool:
+        """The config that the others are compared with may be one that the search itself never tried."""
+        trials = self._trials
+        if trials.baseline is not None and trials.baseline not in {*trials.results, *trials.unrecorded}:
+            with self._request.timing():
+                trials.attempt(trials.baseline)
+        return bool(trials.least_ms)
 
     def _race(self, points: list[Point]) -> Point | None:
         """None if a failure has changed the field."""
         trials = self._trials
         spare_ms = 1e3 * max(0.02, trials.seconds_measuring / 8)
         race = Race({point: trials.least_ms[point] for point in points}, spare_ms)
-        trials.verify(entrants := race.field)
+        trials.build(entrants := race.field)
+        with self._request.timing():
+            trials.verify(entrants)
         if not all(map(trials.has_passed, entrants)):
             return None
         race.run(trials.time_round, functools.partial(self._has_time, time.monotonic()))
@@ -256,19 +259,19 @@ class _Search:
         now, allowed = time.monotonic(), max(seconds, share * self._trials.seconds_measuring)
         return now - started < allowed and now - self._started < self._seconds
 
-    def decide(self, winner: Point) -> StoredDecision:
+    def decide(self, winner: Point, evidence: Evidence) -> StoredDecision:
         request, trials = self._request, self._trials
         trials.build([winner])  # A twin from an earlier process may not be yet.
         declaration, time_ms = request.declaration, trials.results[winner].time_ms
         notes: dict[str, Any] = {
             "about": declaration.about,
-            "checked": trials.checking.against,
+            "checked": declaration.standard.against,
             "stopped": self._stopped,
             "tried": len(trials.results),
             "tunewell": __version__,
             **self._limit.notes(),
         }
-        if (actual := plain(request.actual)) != request.problem:
+        if (actual := request.stored_actual) != request.problem:
             notes["actual"] = {name: actual[name] for name in declaration.keying.buckets}
         if runners_up := self._runners_up(winner):
             notes["runners_up"] = runners_up
@@ -285,6 +288,8 @@ class _Search:
         ]:
             notes["rejected"] = rejected[:_MOST_REJECTED]
         config = plain(request.domain.config(winner))
+        # The config that was checked may be a twin, which has the same binary.
+        notes["evidence"] = [evidence._replace(config=config).as_note(config)]
         return StoredDecision(
             request.name,
             request.device,

@@ -10,7 +10,7 @@ from tunewell.runtime.request import Request
 from tunewell.runtime.trials import Trials
 
 _MOST_PYTHON_TIMEOUTS = 3
-_MOST_QUOTED = 3
+_MOST_QUOTED, _MOST_NAMED = 3, 8
 _REMEDIES = {
     "compile_error": "Correct the source or its flags.",
     "wrong_result": "Correct the kernel or the reference. For rounding, pass `check=tw.Tolerance(...)`.",
@@ -24,10 +24,6 @@ _REMEDIES = {
 }
 
 
-class Disagreement(TuningError):
-    """Most candidates differ from the baseline."""
-
-
 def require_progress(request: Request, trials: Trials) -> None:
     """A kernel that waits at a barrier would otherwise use up the time limit once for every config."""
     if not trials.is_compiled and len(trials.results) == _MOST_PYTHON_TIMEOUTS:  # noqa: SIM102
@@ -36,47 +32,44 @@ def require_progress(request: Request, trials: Trials) -> None:
 
 
 def require_agreement(request: Request, trials: Trials) -> None:
-    if trials.checking.against != "default" or trials.baseline is None:
+    standard = request.declaration.standard
+    if standard.against != "default" or standard.is_lenient or trials.baseline is None:
         return
     ran = [each for each in trials.results.values() if each.status in ("ok", "wrong_result")]
     disagreeing = list(filter(trials.disagrees, ran))
     if len(disagreeing) > sum(each.status == "ok" for each in ran) + (trials.baseline not in trials.results):
         example = disagreeing[0]
-        raise Disagreement(
+        raise TuningError(
             f"{len(disagreeing)} of {len(ran)} configs of {request} disagree with "
             f"{describe(request.domain.config(trials.baseline))}, so nobody can tell which is right. With "
-            f"{describe(example.config)}, {example.notes.get('reason')}. Give a `reference`; or `check=`, "
+            f"{describe(example.config)}, {trials.detail(example)}. Give a `reference`; or `check=`, "
             "if the output's layout depends on the config or it has more rounding error than usual."
         )
 
 
-def warn_of_doubts(request: Request, trials: Trials) -> None:
-    """Where the check was only a comparison with the baseline."""
+def warn_of_left_out(request: Request, trials: Trials) -> None:
+    """Where nobody has said how configs must agree, one that is left out may be right too."""
     rejected = list(filter(trials.disagrees, trials.results.values()))
-    if rejected and request.declaration.is_lenient:
+    if rejected and request.declaration.standard.is_lenient and trials.baseline is not None:
+        named = "; ".join(describe(each.config) for each in rejected[:_MOST_NAMED])
+        more = f"; and {len(rejected) - _MOST_NAMED} more" if len(rejected) > _MOST_NAMED else ""
         warn_once(
             ("rejected", request.name),
-            f"{len(rejected)} of {len(trials.results)} configs of {request} disagree with the first, and are "
-            f"left out. With {describe(rejected[0].config)}, {rejected[0].notes.get('reason')}. If they are "
-            "right too, give `check=` or a `reference`, and tune again with mode='retune'.",
-        )
-    if trials.bench.is_vacuous:
-        warn_once(
-            ("vacuous", request.name),
-            f"No config of {request} changes any output ({', '.join(request.call.declared)}), so they all "
-            "agree on nothing, and the winner is unchecked. Check its grid, bounds and arguments, or give a "
-            "`reference`.",
+            f"{len(rejected)} of {len(trials.results)} configs of {request} disagree with "
+            f"{describe(request.domain.config(trials.baseline))}, and are left out: {named}{more}. With the "
+            f"first of those, {rejected[0].notes.get('reason')}. If they are right too, give `check=` or a "
+            "`reference`, and tune again with mode='retune'.",
         )
 
 
 def nothing_worked(request: Request, trials: Trials) -> Error | MemoryError:
     causes: dict[str, dict[str, list[str]]] = {}
     failures = [
-        (point, each.status, each.notes.get("reason", ""))
+        (point, each.status, trials.detail(each))
         for point, each in trials.results.items()
         if each.status != "ok"
     ]
-    failures += [(point, each.status, each.reason) for point, each in trials.unrecorded.items()]
+    failures += [(point, each.status, each.detail) for point, each in trials.unrecorded.items()]
     for point, status, reason in failures:
         causes.setdefault(status, {}).setdefault(str(reason), []).append(
             describe(request.domain.config(point))
@@ -91,4 +84,6 @@ def nothing_worked(request: Request, trials: Trials) -> Error | MemoryError:
         for reason, configs in list(reasons.items())[:_MOST_QUOTED]:
             others = f" and {len(configs) - 1} more" if len(configs) > 1 else ""
             lines.append(f"  {configs[0]}{others}: " + reason.replace("\n", "\n    "))
-    return TuningError("\n".join(lines))
+    error = TuningError("\n".join(lines))
+    error.__cause__ = trials.first_cause
+    return error

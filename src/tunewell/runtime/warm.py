@@ -5,76 +5,94 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tunewell.backends.protocol import Call, Gate, Miss, Variant
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
 from tunewell.backends.python_gate import PythonGate
+from tunewell.runtime.doubts import Doubt, Doubts
 from tunewell.runtime.request import Request
+from tunewell.toolchain.binaries import Shelf
 
 
 class Answer(NamedTuple):
     request: Request
     variant: Variant
     is_lasting: bool = True
+    doubt: Doubt | None = None
+    suits_any_alignment: bool = True  # of those that NumPy gives a new array
 
 
 class WarmPath:
-    """`answer` finds the variant for some arguments. `changed` is told when `call` is a new function."""
+    """`answer` finds the variant for some arguments. `changed` is told when `call` is a new function.
+
+    `watch` is what the answers depend on, to begin with.
+    """
 
     def __init__(
         self,
         answer: Callable[[tuple[Any, ...], dict[str, Any]], Answer],
+        watch: Callable[[], Watch],
         changed: Callable[[WarmPath], None] = lambda path: None,
     ) -> None:
-        self._answer, self._changed = answer, changed
-        self._watched: frozenset[str] = frozenset()
-        self.call: Callable[..., Any] = lambda *args, **kwargs: self._miss(
-            None, frozenset(), None, args, kwargs
-        )
+        self._answer, self._first_watch, self._changed = answer, watch, changed
+        self._watch: Watch | None = None
+        self._launchers: dict[Variant, Callable[..., Any]] = {}
+        self.call: Callable[..., Any] = lambda *args, **kwargs: self._miss(None, None, args, kwargs)
 
-    def _miss(
-        self,
-        gate: Gate | None,
-        watched: frozenset[str],
-        key: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        request, variant, is_lasting = self._answer(args, kwargs)
-        if is_lasting:
-            needed = {*request.declaration.keying.names, *(request.read & request.call.named.keys())}
-            if gate is None or not needed <= watched:
-                # The first call, or a constraint has looked at an argument that the gate does not tell apart.
-                self._watched |= needed
-                return self._open(request, self._watched)(*args, **kwargs)
-            if key is not None:
-                gate.remember(key, variant, request.call)
+    def _miss(self, opened: _Opened | None, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if opened and (launch := opened.doubts.answer(key, args, kwargs)):
+            return launch(*args, **kwargs)
+        answer = self._answer(args, kwargs)
+        request, variant = answer.request, answer.variant
+        if answer.is_lasting:
+            if (watch := self._widened(answer)) != (opened and opened.watch):
+                # The first call, or the answer depends on something that the gate does not tell apart.
+                return self._open(request, watch)(*args, **kwargs)
+            if opened and key is not None:
+                if answer.doubt:
+                    opened.doubts.note(
+                        key, self._quick_launcher(variant, request.catalog.shelf()), answer.doubt
+                    )
+                else:
+                    opened.gate.remember(key, variant, request.call)
         return variant.launcher()(*args, **kwargs)
 
-    def _open(self, request: Request, watched: frozenset[str]) -> Callable[..., Any]:
+    def _widened(self, answer: Answer) -> Watch:
+        request, watch = answer.request, self._watch
+        if watch is None:
+            watch = self._first_watch()
+            watch = watch.aligned_to(min(watch.sensitivity.alignment, ORDINARY_ALIGNMENT))
+        if not answer.suits_any_alignment:
+            watch = watch.aligned_to(request.declaration.sensitivity.alignment)
+        self._watch = watch._replace(exact=watch.exact | (request.read & request.call.named.keys()))
+        return self._watch
+
+    def _open(self, request: Request, watch: Watch) -> Callable[..., Any]:
         def miss(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return self._miss(gate, watched, key, args, kwargs)
+            return self._miss(opened, key, args, kwargs)
 
         gate: Gate
         if request.declaration.has_rivals:
-            gate = _RivalsGate(request, watched, miss)
+            # It picks the solver, whose own gate then checks the arguments as it would for a kernel.
+            shelf = request.catalog.shelf()
+            gate = PythonGate(
+                request.program.names, watch, miss, launcher=lambda each: self._quick_launcher(each, shelf)
+            )
         else:
-            gate = request.program.gate(watched, miss, request.catalog.shelf())
+            gate = request.program.gate(watch, miss, request.catalog.shelf())
+        opened = _Opened(gate, watch, Doubts(request.program.names))
         self.call = gate.call
         self._changed(self)
         return gate.call
 
-
-class _RivalsGate:
-    """Picks the solver, whose own gate then checks the arguments as it would for a kernel."""
-
-    def __init__(self, request: Request, watched: frozenset[str], miss: Miss) -> None:
-        self._miss, self._shelf = miss, request.catalog.shelf()
-        self._outer = PythonGate(request.program.names, watched, miss)
-        self._launchers: dict[Variant, Callable[..., Any]] = {}
-        self.call = self._outer.call
-
-    def remember(self, key: Any, variant: Variant, call: Call) -> None:
+    def _quick_launcher(self, variant: Variant, shelf: Shelf) -> Callable[..., Any]:
         if variant not in self._launchers:
-            self._launchers[variant] = variant.quick_launcher(
-                self._shelf, lambda args, kwargs: self._miss(None, args, kwargs)
-            )
-        self._outer.remember_function(key, self._launchers[variant])
+            self._launchers[variant] = variant.quick_launcher(shelf, self._refused)
+        return self._launchers[variant]
+
+    def _refused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._answer(args, kwargs).variant.launcher()(*args, **kwargs)
+
+
+class _Opened(NamedTuple):
+    gate: Gate
+    watch: Watch
+    doubts: Doubts[Callable[..., Any]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from array import array
 from collections import Counter
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewell.core.errors import Error
-from tunewell.core.records import HARMFUL, Build, Measurement, is_valid_time
+from tunewell.core.records import HARMFUL, Build, Measurement, is_check, is_valid_time
 from tunewell.core.values import Config, Problem, canonical, describe
 from tunewell.selector.coverage import not_a_number
 from tunewell.selector.fields import NOT_A_NUMBER, Column, columns_of, flatten, is_part
@@ -49,7 +50,7 @@ class Examples(NamedTuple):
 def collect(measurements: Iterable[Measurement]) -> dict[str, Collector]:
     """Sorts a stream of measurements by kernel, keeping a few bytes of each."""
     collectors: dict[str, Collector] = {}
-    for measurement in measurements:
+    for measurement in itertools.filterfalse(is_check, measurements):
         if (collector := collectors.get(measurement.kernel)) is None:
             collector = collectors[measurement.kernel] = Collector(measurement.kernel)
         collector.add(measurement)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from tunewell.core.records import HARMFUL, Measurement, StoredDecision
+from tunewell.core.records import HARMFUL, Measurement, StoredDecision, is_check
 from tunewell.core.values import canonical, describe
 from tunewell.store.codec import NO_BUILD, Record, to_object
 from tunewell.store.identity import PerObject, natural_order, quick_canonical, sorted_text
@@ -99,7 +99,11 @@ def _fastest(
     wrong = {text_of(config) for each in decisions for config in each.rejected}
     for each in evidence:
         # A plain table's decisions name no build, whatever its rows do.
-        if build in (each.build, NO_BUILD) and (config := text_of(each.config)) in timed:
+        if (
+            build in (each.build, NO_BUILD)
+            and not is_check(each)
+            and (config := text_of(each.config)) in timed
+        ):
             if each.status in HARMFUL:
                 wrong.add(config)
             elif each.status == "ok" and each.time_ms:

@@ -14,9 +14,9 @@ from tunewell.backends.protocol import declaring_module
 from tunewell.backends.triton.configs import Configs
 from tunewell.backends.triton.launch import Hooks
 from tunewell.backends.triton.program import Triton
+from tunewell.check.standard import Standard, Tolerance
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.values import Problem
-from tunewell.measure.tolerance import Tolerance
 from tunewell.runtime.declaration import Callbacks, Declaration, Member, name_of_module, require_name
 from tunewell.runtime.problem import Buckets, Keying
 from tunewell.triton.launcher import Cache, Launcher
@@ -100,7 +100,9 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         self._declare()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self.run, grid=grid, warmup=False)
+        if (run := self.run) is self._own_run and grid is not None:
+            return types.MethodType(run.__func__, grid)  # It is several times as quick as a partial.
+        return functools.partial(run, grid=grid, warmup=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """People change a kernel after decorating it."""
@@ -139,7 +141,7 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         )
         declaration = Declaration(name, [member], False, own.callbacks, own.options, own.module)
         declaration.module = module
-        declaration.is_lenient = own.callbacks.reference is None and own.callbacks.check is True
+        declaration.standard = Standard(own.callbacks.reference, own.callbacks.check, is_borrowed=True)
         self._tunable = Launcher(declaration, self)
 
     def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:

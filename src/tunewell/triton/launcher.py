@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import time
+import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import triton
 
+from tunewell.backends.protocol import Watch
+from tunewell.backends.triton.configs import unwrapped
 from tunewell.backends.triton.program import launch_of, require_no_conflict
-from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, Reader, WarmKeys
-from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
+from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, WarmKeys
+from tunewell.core.arrays import is_tensor
+from tunewell.core.nesting import arrays_in, is_stateless
 from tunewell.core.options import options
 from tunewell.runtime.declaration import Declaration
+from tunewell.runtime.doubts import Doubts
 from tunewell.runtime.request import Request
 from tunewell.runtime.tunable import Tunable
 from tunewell.triton.announcing import announce
 
 if TYPE_CHECKING:
+    from tunewell.runtime.choosing import Choice
     from tunewell.triton.autotuner import Autotuner
 
 _Entry = tuple[Any, dict[str, Any]]  # A live config, and its keywords.
+_BY_KEYWORD = object()
 
 
 class Cache(dict[Hashable, Any]):
@@ -39,6 +46,9 @@ class Cache(dict[Hashable, Any]):
 
     def pinned(self, key: Hashable) -> Any:
         return config if (config := self.get(key)) is not self._shown.get(key) else None
+
+    def has_pins(self) -> bool:
+        return any(self.pinned(key) is not None for key in list(self))
 
     def __setitem__(self, key: Hashable, config: Any) -> None:
         self.update({key: config})
@@ -64,45 +74,65 @@ class Cache(dict[Hashable, Any]):
 class Launcher(Tunable):
     def __init__(self, declaration: Declaration, tuner: Autotuner) -> None:
         self._tuner = tuner
-        self._keys = WarmKeys(tuner.arg_names, {*declaration.keying.names, "warmup"}, _reader_for)
-        self._orders = WarmKeys(tuner.arg_names, {*declaration.keying.names, "warmup"}, _order_reader_for)
+        # The kernel is not read before its first launch, which then gives the key what it really needs.
+        self._keys = [WarmKeys(tuner.arg_names, Watch(), _reader_for)]
         self._table: dict[Hashable, _Entry] = {}
         self._current_gpu: list[Callable[[], int]] = []  # Only where the GPUs are not all one model.
         super().__init__(declaration)
-        tuner.__dict__["run"] = self._warm_launch()
+        tuner.__dict__["run"] = tuner.__dict__["_own_run"] = types.MethodType(
+            self._warm_launch(), _BY_KEYWORD
+        )
 
     def _forget(self) -> None:
         super()._forget()
         self._table.clear()
+        self._doubts: Doubts[_Entry] = Doubts(self._tuner.arg_names)
+        self._is_watching = False
 
     def _warm_launch(self) -> Callable[..., Any]:
-        keys, find, miss = self._keys, self._table.get, self._miss
-        attributes, kernel, names, gpu = (
-            self._tuner.__dict__,
-            self._tuner.fn,
-            self._tuner.arg_names,
-            self._current_gpu,
-        )
+        keys, find, miss, gpu = self._keys, self._table.get, self._miss, self._current_gpu
+        attributes, kernel, names = self._tuner.__dict__, self._tuner.fn, self._tuner.arg_names
+        grids = self._declaration.kinds.of("(grid)")
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(given: Any, /, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
+            """Its first argument is bound: to the grid by `kernel[grid]`, and to `_BY_KEYWORD` in `run`."""
+            if given is not _BY_KEYWORD:
+                grid = given
+            if warmup:  # It has come through heuristics above. It launches nothing, so nothing can be timed.
+                return self._tuner.warmup(*args, grid=grid, **kwargs)[0]
             try:
-                key = keys.read(args, kwargs)
-                entry = find(key := (key, gpu[0]()) if gpu else key)
+                key: Hashable = (
+                    keys[0].read(args, kwargs),
+                    type(grid) is tuple and grids[grid],
+                    (gpu and gpu[0]()) or 0,
+                )
+                entry = find(key)
             except UNREADABLE:
                 key = entry = None
-            if entry is None:
-                if kwargs.get("warmup"):
-                    return self._compile(args, kwargs)
-                if (entry := miss(key, args, kwargs)) is None:
-                    return self._tuner.run(*args, **kwargs)
+            if (
+                entry is None
+                and (entry := miss(key, args, {**kwargs, "grid": grid, "warmup": False})) is None
+            ):
+                return self._tuner.run(*args, grid=grid, **kwargs)
             config, keywords = entry
             attributes["best_config"] = config
             kwargs |= keywords
+            kwargs["grid"] = grid
             if config.pre_hook is not None:
                 config.pre_hook(dict(zip(names, args, strict=False)) | kwargs)
             return kernel.run(*args, **kwargs)
 
         return run
+
+    def _watch(self) -> Watch:
+        tuner, declaration = self._tuner, self._declaration
+        if len(tuner._declared) == 1:
+            return Watch()
+        watch = declaration.watch()
+        # A pruner sees each actual value of the key, and a pin names one.
+        if tuner.early_config_prune or tuner.perf_model or tuner.cache.has_pins():
+            return watch._replace(exact=watch.exact | watch.bucketed, bucketed=frozenset())
+        return watch
 
     def _is_replaced(self) -> bool:
         tuner = self._tuner
@@ -110,34 +140,40 @@ class Launcher(Tunable):
             tuner.configs = tuner.configs  # They were changed in place.
         return tuner._tunable is not self
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A `warmup` that has come through heuristics above. It launches nothing, so nothing can be timed."""
-        kwargs.pop("warmup")
-        return self._tuner.warmup(*args, **kwargs)[0]
-
     def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry | None:
-        """None if the kernel has been declared anew."""
-        # Strides that follow a length are new at almost every call, but their order is not.
-        wider = key and (self._orders.read(args, kwargs), *(gpu() for gpu in self._current_gpu))
-        if (entry := self._table.get(wider)) is None:
-            if self._is_replaced():
-                return None
-            tuner, name, is_lasting = self._tuner, _stock_key(self._tuner, args, kwargs), True
-            config = tuner.configs[0] if len(tuner._declared) == 1 else tuner.cache.pinned(name)
-            if config is None:
-                config, is_lasting = self._chosen(name, args, kwargs)
-                if is_lasting:
-                    tuner.cache.show(name, config)
-            entry = config, config.all_kwargs()
-            require_no_conflict(self.name, entry[1], kwargs)
-            if not is_lasting or key is None:
-                return entry
+        """None if the launch must start again, since the kernel is declared anew or its key is."""
+        if entry := self._doubts.answer(key, args, kwargs):
+            return entry
+        if self._is_replaced():
+            return None
+        if not self._is_watching:
+            self._keys[0], self._is_watching = (
+                WarmKeys(self._tuner.arg_names, self._watch(), _reader_for),
+                True,
+            )
+            return None
+        tuner, name, choice = self._tuner, _stock_key(self._tuner, args, kwargs), None
+        config = tuner.configs[0] if len(tuner._declared) == 1 else tuner.cache.pinned(name)
+        if config is None:
+            config, choice = self._chosen(name, args, kwargs)
+            if choice is None or choice.is_lasting:
+                tuner.cache.show(name, config)
+        require_no_conflict(self.name, config.all_kwargs(), kwargs)
+        entry = config, config.all_kwargs() | {"warmup": False}
+        if key is None or (choice and not choice.is_lasting):
+            return entry
+        if choice and choice.doubt:
+            self._doubts.note(key, entry, choice.doubt)
+            return entry
         if len(self._table) >= MOST_ENTRIES:
             self._table.clear()
-        self._table[key] = self._table[wider] = entry
+        self._table[key] = entry
         return entry
 
-    def _chosen(self, name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    def _chosen(
+        self, name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Choice | None]:
+        """The live config, and the choice unless there was only one."""
         tuner, started = self._tuner, time.perf_counter()
         with contextlib.ExitStack() as stack:
             request = Request(self._declaration, args, kwargs)
@@ -145,7 +181,7 @@ class Launcher(Tunable):
             if (gpu := request.accelerator) and not self._current_gpu and gpu.is_among_others:
                 self._current_gpu.append(gpu.interface.current_device)
             if len(launch.configs.all) == 1 and not tuner._is_narrowed:
-                return launch.configs.all[0], True
+                return launch.configs.all[0], None
             if tuner._is_narrowed and request.options.mode != "strict":
                 # A search among a few configs must not be stored as one among all.
                 stack.enter_context(options(mode="serve"))
@@ -163,30 +199,21 @@ class Launcher(Tunable):
             announce(
                 tuner, name, config, launch, resolution.decision(choice).measurements, resolution.searched
             )
-        return config, choice.is_lasting
+        return config, choice
 
 
 def _stock_key(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     named = dict(zip(tuner.arg_names, args, strict=False))
     named |= {name: value for name, value in kwargs.items() if name in tuner.arg_names}
-    values = [named[name] for name in tuner.keys if name in named]
+    values = [unwrapped(named[name]) for name in tuner.keys if name in named]
     # A tensor in the key must not be kept alive by it.
     values = [tuple(each.shape) if is_tensor(each) else each for each in values]
     values = [tuple(each) if isinstance(each, list) else each for each in values]
     return *values, *(str(each.dtype) for each in named.values() if hasattr(each, "dtype"))
 
 
-def _reader_for(value: Any, watched: bool) -> str | None:
-    """A tensor's device is left out: Triton launches on the current one."""
-    if is_tensor(base := base_tensor(value)):
-        layout = "{0}.shape, {0}.stride()" if watched else "{0}.is_contiguous() or {0}.stride()"
-        return ("{0}.dtype, " + layout).replace("{0}", "{0}" if base is value else "{0}.base")
-    if not watched or isinstance(value, list):
-        return None
-    return "{0}.value" if isinstance(value, triton.language.constexpr) else "{0}"
-
-
-def _order_reader_for(value: Any, watched: bool) -> Reader | str | None:
-    if watched or not is_tensor(base_tensor(value)):
-        return _reader_for(value, watched)
-    return lambda each: ((array := tensor_array(base_tensor(each))).dtype, array.order)
+def _reader_for(value: Any, is_exact: bool) -> str | None:
+    if isinstance(value, triton.language.constexpr):
+        return "type({0}.value), {0}.value"
+    is_plain = is_stateless(value) or (isinstance(value, tuple) and not arrays_in(value))
+    return "{0}" if is_exact and is_plain and not isinstance(value, int) else None

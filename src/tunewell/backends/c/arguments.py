@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,19 @@ class Binder:
     _ARRAYS = "a NumPy array or a CPU tensor"
 
     def __init__(
-        self, kernel: str, prototype: Prototype, sizes: Mapping[str, Expression], key: Collection[str]
+        self,
+        kernel: str,
+        prototype: Prototype,
+        sizes: Mapping[str, Expression],
+        key: Collection[str],
+        texts: Iterable[str],
     ) -> None:
         self._key = key
         self._kernel, self.prototype, self._sizes = kernel, prototype, sizes
         self.names = [each.name for each in prototype.arguments]
         arrays = [each for each in prototype.arguments if each.is_array]
         self._outputs = tuple(each.name for each in arrays if each.is_output)
+        self._accumulated = self._outputs if any("atomic" in text for text in texts) else ()
         self._open = tuple(each.name for each in arrays if each.type is None)
         for name, size in sizes.items():
             if name not in (known := [each.name for each in arrays]):
@@ -41,6 +47,7 @@ class Binder:
             size.require_names(self.names)
         # What `bind` finds depends on the values of these, beyond what the launcher checks by itself.
         self.watched = {name for size in sizes.values() for name in size.names}
+        self._in_sizes = [each for each in prototype.arguments if each.name in self.watched]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         named = self._named(args, kwargs)
@@ -49,7 +56,16 @@ class Binder:
             for each in self.prototype.arguments
             if each.is_array
         }
-        call = Call(tuple(named.values()), {}, named, arrays, self._outputs, self._outputs, self._open)
+        call = Call(
+            tuple(named.values()),
+            {},
+            named,
+            arrays,
+            self._outputs,
+            self._outputs,
+            self._open,
+            accumulated=self._accumulated,
+        )
         first_of_alias: dict[str, str] = {}
         for each in self.prototype.arguments:
             if not each.is_array:
@@ -62,7 +78,7 @@ class Binder:
                         f"is {arrays[each.name].dtype}, which does not fit {each.alias}. "
                         f"Give all arrays of that type one numeric dtype, as {twin} has.",
                     )
-        for name, least in self.least_counts(call).items():
+        for name, least in self.least_counts(named).items():
             if (count := arrays[name].size) < least:
                 raise self._error(
                     name,
@@ -71,17 +87,22 @@ class Binder:
                 )
         return call
 
-    def least_counts(self, call: Call) -> dict[str, int]:
+    def least_counts(self, named: Mapping[str, Any]) -> dict[str, int]:
+        """For arguments that `bind` would accept, but for the lengths of arrays."""
         if not self._sizes:
             return {}
         # Python's integers, since NumPy's would wrap round in `m * n`.
-        scalars = {
-            name: _python_number(value) for name, value in call.named.items() if name not in call.arrays
-        }
-        scope = scope_of(scalars | {name: _sized(array) for name, array in call.arrays.items()})
+        scope = scope_of(
+            {
+                each.name: _sized(self._described(each, named[each.name]))
+                if each.is_array
+                else _python_number(named[each.name])
+                for each in self._in_sizes
+            }
+        )
         counts = {name: size(scope) for name, size in self._sizes.items()}
         for name, count in counts.items():
-            if not isinstance(count, numbers.Real) or not math.isfinite(count):
+            if type(count) is not int and not (isinstance(count, numbers.Real) and math.isfinite(count)):
                 raise Error(
                     f"The size {self._sizes[name].text!r} of {name} is {count!r}. It must be a number."
                 )
@@ -206,6 +227,8 @@ def _sized(array: Array) -> object:
 
 
 def _python_number(value: Any) -> int | float:
+    if type(value) is int:
+        return value
     if isinstance(value, float | np.floating):
         return float(value)
     if getattr(value, "shape", None) == () and isinstance(item := value.item(), int | float):

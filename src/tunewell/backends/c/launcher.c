@@ -1,18 +1,18 @@
 /* The warm call of every C kernel.
  *
- * It boils the arguments down to a key: dtypes, layouts and the watched values. Python has checked a call
- * with each key that is in the table, so only the ranges of numbers and the sizes of arrays are left to check.
+ * It boils the arguments down to a key: dtypes, layouts, alignments, and each number or its kind. Python has checked
+ * a call with each key that is in the table, so only the ranges of numbers and the sizes of arrays are left to check.
  * Whatever is unusual goes to Python, which knows the rules and words the errors.
  *
  * It declares the few functions of CPython that it needs, so it builds without Python.h and serves every
- * version. native_gate.py confirms the layouts below before it uses this file.
+ * version. warm_keys.py confirms the layouts below before it uses this file.
  */
 typedef __PTRDIFF_TYPE__ ssize;
 typedef long long i64;
 typedef struct object { ssize references; struct object *type; } object;
 typedef struct { const char *name; void *function; int flags; const char *doc; } method;
 
-extern object PyLong_Type, PyFloat_Type, PyBool_Type, _Py_NoneStruct, _Py_FalseStruct;
+extern object PyLong_Type, PyFloat_Type, PyBool_Type, _Py_NoneStruct, _Py_FalseStruct, *PyExc_Exception;
 object *PyCFunction_NewEx(method *, object *, object *);
 object *PyObject_Vectorcall(object *, object *const *, __SIZE_TYPE__, object *);
 object *PyObject_GetAttr(object *, object *);
@@ -20,6 +20,8 @@ object *PyTuple_GetItem(object *, ssize), *PyDict_GetItem(object *, object *);
 object *PyBytes_FromStringAndSize(const char *, ssize);
 object *PyLong_FromLongLong(i64), *PyLong_FromUnsignedLongLong(unsigned long long);
 object *PyFloat_FromDouble(double), *PyBool_FromLong(long), *PyErr_Occurred(void);
+object *PyTuple_New(ssize), *PyDict_New(void);
+int PyTuple_SetItem(object *, ssize, object *), PyDict_SetItem(object *, object *, object *), PyErr_ExceptionMatches(object *);
 ssize PyTuple_Size(object *);
 char *PyBytes_AsString(object *);
 i64 PyLong_AsLongLongAndOverflow(object *, int *);
@@ -45,16 +47,21 @@ enum { DL_CPU = 1, DL_COMPLEX = 5 };
 
 enum { INTEGER, REAL, ARRAY };
 enum { NOTHING, SIGNED, UNSIGNED, DOUBLE, BOOLEAN };
-enum { MOST_ARGUMENTS = 64, MOST_KEY = 256 };
-typedef struct { i64 kind, watched, least, most; double largest; object *name; } argument;
-typedef struct { object *table, *miss, *scope, *ndarray, *integer, *floating; i64 count; argument arguments[]; } plan;
+enum { MOST_ARGUMENTS = 64, MOST_KEY = 320 };
+/* `reader` gives a small number for a value's kind, or None. `is_sized` is for the values that `sizes` reads. */
+typedef struct { i64 kind, is_exact, is_sized, least, most; double largest; object *name, *reader; } argument;
+typedef struct {
+    object *table, *miss, *scope, *ndarray, *integer, *floating, *shape;
+    i64 alignment, count;
+    argument arguments[];
+} plan;
 typedef union { i64 integer; double real; void *pointer; } slot;
 typedef struct { void (*run)(const slot *, slot *); i64 result, least_counts[]; } entry;
 
 typedef struct {
     slot slots[MOST_ARGUMENTS];
-    i64 counts[MOST_ARGUMENTS], key[MOST_KEY];
-    int arrays, length;
+    i64 counts[MOST_ARGUMENTS], key[2 * MOST_KEY], sized[MOST_KEY];
+    int arrays, length, sized_length;
 } reading;
 
 static struct { object *tensor, *parameter, *requires_grad, *is_neg, *is_conj; dl_exchange *exchange; } torch;
@@ -66,19 +73,37 @@ static int is_false(object *answer) {
     return answer == &_Py_FalseStruct;
 }
 
-static int note_array(reading *call, const argument *wanted, slot *to, char *data, i64 traits, int rank, const i64 *shape) {
-    if (call->length + rank + MOST_ARGUMENTS + 2 > MOST_KEY) return 0;
-    i64 count = 1;
-    for (int axis = 0; axis < rank; axis++) count *= shape[axis];
-    call->counts[call->arrays++] = count;
-    if (wanted->watched) traits |= (i64)rank << 40 | (i64)((__SIZE_TYPE__)data & 63) << 48;
-    call->key[call->length++] = traits;
-    for (int axis = 0; wanted->watched && axis < rank; axis++) call->key[call->length++] = shape[axis];
-    to->pointer = data;
-    return data || !count;
+static int note_kind(reading *call, const argument *wanted, object *value) {
+    int overflow;
+    object *kind = PyObject_Vectorcall(wanted->reader, &value, 1, 0);
+    if (!kind) return 0;
+    call->key[call->length++] = kind == &_Py_NoneStruct ? -1 : PyLong_AsLongLongAndOverflow(kind, &overflow);
+    Py_DecRef(kind);
+    return 1;
 }
 
-static int read_tensor(reading *call, const argument *wanted, slot *to, object *value) {
+static int note_array(reading *call, const plan *plan, const argument *wanted, slot *to, object *value, i64 traits,
+                      int rank, const i64 *shape) {
+    if (call->length + call->sized_length + rank + MOST_ARGUMENTS + 3 > MOST_KEY) return 0;
+    i64 count = 1, address = (i64)to->pointer, aligned = address | plan->alignment;
+    for (int axis = 0; axis < rank; axis++) count *= shape[axis];
+    call->counts[call->arrays++] = count;
+    traits |= (aligned & -aligned) << 56;
+    if (wanted->is_exact) traits |= (address & 63) << 48;
+    if (wanted->is_exact || wanted->is_sized) traits |= (i64)rank << 40;
+    call->key[call->length++] = traits;
+    for (int axis = 0; wanted->is_exact && axis < rank; axis++) call->key[call->length++] = shape[axis];
+    for (int axis = 0; wanted->is_sized && axis < rank; axis++) call->sized[call->sized_length++] = shape[axis];
+    if (wanted->reader && !wanted->is_exact) {
+        object *extents = PyObject_GetAttr(value, plan->shape);
+        int is_noted = extents && note_kind(call, wanted, extents);
+        Py_DecRef(extents);
+        if (!is_noted) return 0;
+    }
+    return address || !count;
+}
+
+static int read_tensor(reading *call, const plan *plan, const argument *wanted, slot *to, object *value) {
     dl_tensor tensor;
     if (!is_false(PyObject_GetAttr(value, torch.requires_grad))
         || !is_false(PyObject_Vectorcall(torch.is_neg, &value, 1, 0))
@@ -93,22 +118,23 @@ static int read_tensor(reading *call, const argument *wanted, slot *to, object *
         c_step *= tensor.shape[back];
         f_step *= tensor.shape[axis];
     }
-    char *data = tensor.data + tensor.offset;
-    if (!order || (__SIZE_TYPE__)data & (tensor.bits / 8 - 1)) return 0;
-    return note_array(call, wanted, to, data, order | tensor.code << 16 | (i64)tensor.bits << 24 | 1LL << 32,
+    to->pointer = tensor.data + tensor.offset;
+    if (!order || (__SIZE_TYPE__)to->pointer & (tensor.bits / 8 - 1)) return 0;
+    return note_array(call, plan, wanted, to, value, order | tensor.code << 16 | (i64)tensor.bits << 24 | 1LL << 32,
                       tensor.rank, tensor.shape);
 }
 
 static int read_argument(reading *call, const plan *plan, const argument *wanted, slot *to, object *value) {
     if (wanted->kind == ARRAY) {
-        if (value->type == torch.tensor || value->type == torch.parameter) return read_tensor(call, wanted, to, value);
+        if (value->type == torch.tensor || value->type == torch.parameter) return read_tensor(call, plan, wanted, to, value);
         if (!is_a(value, plan->ndarray)) return 0;
         numpy_array *array = (numpy_array *)value;
         char kind = array->dtype->kind;
         if (kind != 'f' && kind != 'i' && kind != 'u' && kind != 'b' && kind != 'c') return 0;
         i64 traits = (array->flags & (C_ORDER | F_ORDER | ALIGNED | WRITABLE)) | array->dtype->code << 16
                      | array->dtype->byte_order << 24;
-        return note_array(call, wanted, to, array->data, traits, array->rank, (const i64 *)array->shape);
+        to->pointer = array->data;
+        return note_array(call, plan, wanted, to, value, traits, array->rank, (const i64 *)array->shape);
     }
     int whole = value->type == &PyLong_Type || value->type == &PyBool_Type;
     if (wanted->kind == INTEGER) {
@@ -123,8 +149,9 @@ static int read_argument(reading *call, const plan *plan, const argument *wanted
         if (to->real > wanted->largest || to->real < -wanted->largest) return 0;
         if (to->real == -1 && PyErr_Occurred()) return 0;
     }
-    if (wanted->watched) call->key[call->length++] = to->integer;
-    return 1;
+    if (wanted->is_sized) call->sized[call->sized_length++] = to->integer;
+    if (wanted->is_exact) call->key[call->length++] = to->integer;
+    return wanted->is_exact || !wanted->reader || note_kind(call, wanted, value);
 }
 
 static object *by_keyword(object *name, object *const *values, object *names) {
@@ -140,15 +167,17 @@ static object *key_of(reading *call, const plan *plan, object *const *values, ss
     object *scope;
     int overflow;
     if (PyContextVar_Get(plan->scope, 0, &scope) || !scope) return 0;
-    call->key[0] = PyLong_AsLongLongAndOverflow(scope, &overflow);
+    call->key[1] = PyLong_AsLongLongAndOverflow(scope, &overflow);
     Py_DecRef(scope);
-    call->length = 1;
-    call->arrays = 0;
+    call->length = 2;
+    call->arrays = call->sized_length = 0;
     for (ssize at = 0; at < plan->count; at++) {
         const argument *wanted = &plan->arguments[at];
         object *value = at < positional ? values[at] : by_keyword(wanted->name, values + positional, names);
         if (!value || !read_argument(call, plan, wanted, &call->slots[at], value)) return 0;
     }
+    call->key[0] = call->length * sizeof(i64); /* Where the values that `sizes` reads begin. */
+    for (int at = 0; at < call->sized_length; at++) call->key[call->length++] = call->sized[at];
     return PyBytes_FromStringAndSize((char *)call->key, call->length * sizeof(i64));
 }
 
@@ -170,6 +199,20 @@ static object *run(const entry *found, const reading *call) {
     return &_Py_NoneStruct;
 }
 
+/* Calls miss(key or None, args, kwargs or None). */
+static object *missed(const plan *plan, object *key, object *const *values, ssize positional, object *names) {
+    object *args = PyTuple_New(positional), *kwargs = names ? PyDict_New() : 0, *result = 0;
+    int is_whole = args && (kwargs || !names);
+    for (ssize at = 0; is_whole && at < positional; at++) Py_IncRef(values[at]), PyTuple_SetItem(args, at, values[at]);
+    for (ssize at = 0; is_whole && names && at < PyTuple_Size(names); at++)
+        is_whole = !PyDict_SetItem(kwargs, PyTuple_GetItem(names, at), values[positional + at]);
+    object *given[] = {key ? key : &_Py_NoneStruct, args, kwargs ? kwargs : &_Py_NoneStruct};
+    if (is_whole) result = PyObject_Vectorcall(plan->miss, given, 3, 0);
+    Py_DecRef(args);
+    Py_DecRef(kwargs);
+    return result;
+}
+
 static object *launch(object *self, object *const *values, ssize positional, object *names) {
     const plan *plan = (void *)PyBytes_AsString(PyTuple_GetItem(self, 0));
     reading call;
@@ -184,14 +227,10 @@ static object *launch(object *self, object *const *values, ssize positional, obj
             return run(found, &call);
         }
     }
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return 0; /* Ctrl-C, while a reader ran. */
     PyErr_Clear();
-    /* miss(key) gives the function that takes the arguments the slow way. */
-    object *given = key ? key : &_Py_NoneStruct;
-    object *slow = PyObject_Vectorcall(plan->miss, &given, 1, 0);
-    if (key) Py_DecRef(key);
-    if (!slow) return 0;
-    object *result = PyObject_Vectorcall(slow, values, positional, names);
-    Py_DecRef(slow);
+    object *result = missed(plan, key, values, positional, names);
+    Py_DecRef(key);
     return result;
 }
 

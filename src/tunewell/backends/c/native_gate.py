@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,52 +13,75 @@ import numpy as np
 from tunewell.backends.c.arguments import Binder
 from tunewell.backends.c.prototype import Argument
 from tunewell.backends.c.slots import RESULTS, Entry
-from tunewell.backends.protocol import Call, Miss
-from tunewell.backends.warm_keys import MOST_ENTRIES
+from tunewell.backends.protocol import Call, Miss, Watch
+from tunewell.backends.warm_keys import MOST_ENTRIES, number_reader
 from tunewell.core.arrays import is_tensor
 from tunewell.core.forks import once
 from tunewell.core.options import SCOPE
 
 _INTEGER, _REAL, _ARRAY = range(3)
 _LARGEST_SLOT = 2**63 - 1
+_LENGTH = struct.Struct("q")
 _PYTHON = ctypes.py_object
 
 
 class NativeGate:
-    def __init__(self, launcher: ctypes.CDLL, binder: Binder, watched: Collection[str], miss: Miss) -> None:
-        self._launcher, self._binder = launcher, binder
+    """A key ends with the values that only `sizes` reads. A new one of those needs no new answer."""
+
+    def __init__(self, launcher: ctypes.CDLL, binder: Binder, watch: Watch, miss: Miss) -> None:
+        self._binder, self._miss, self._launcher = binder, miss, launcher
         self._table: dict[bytes, bytes] = {}
-
-        def slow_call(key: bytes | None) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if key is None and any(map(is_tensor, (*args, *kwargs.values()))):
-                    _introduce_tensors(launcher)
-                return miss(key, args, kwargs)
-
-            return call
-
+        self._answers: dict[bytes, tuple[int, int]] = {}  # By the first part of a key.
         arguments = binder.prototype.arguments
+        self._arrays = [each.name for each in arguments if each.is_array]
+        self._entry = struct.Struct(f"P{1 + len(self._arrays)}q")
         names = [sys.intern(each.name) for each in arguments]
-        objects = (self._table, slow_call, SCOPE, np.ndarray, np.integer, np.floating)
-        plan = struct.pack("6Pq", *map(id, objects), len(arguments))
-        for each, name in zip(arguments, names, strict=True):
+        readers = [_reader(each, watch) for each in arguments]
+        objects = (self._table, self._slow_call, SCOPE, np.ndarray, np.integer, np.floating, "shape")
+        plan = struct.pack("7P2q", *map(id, objects), watch.sensitivity.alignment, len(arguments))
+        for each, name, reader in zip(arguments, names, readers, strict=True):
             # An open type's range depends on the arrays, so Python sees each new value.
-            is_watched = name in watched or name in binder.watched or not (each.is_array or each.type)
-            plan += struct.pack("4qdP", _kind(each), is_watched, *_bounds(each), id(name))
+            is_exact = name in watch.exact or not (each.is_array or each.type)
+            flags = _kind(each), is_exact, name in binder.watched
+            plan += struct.pack("5qd2P", *flags, *_bounds(each), id(name), id(reader) if reader else 0)
         make_gate = ctypes.PYFUNCTYPE(_PYTHON, _PYTHON)(("tunewell_gate", launcher))
-        self.call: Callable[..., Any] = make_gate((plan, objects, names))
+        self.call: Callable[..., Any] = make_gate((plan, objects, names, readers))
         if "torch" in sys.modules and hasattr(sys.modules["torch"], "nn"):
             _introduce_tensors(launcher)
 
     def remember(self, key: bytes, variant: Any, call: Call) -> None:
         entry: Entry = variant.entry
-        least = self._binder.least_counts(call)
-        counts = [least.get(name, 0) for name in call.arrays]
+        if len(self._answers) >= MOST_ENTRIES:
+            self._answers.clear()
+        answer = self._answers[_first_part(key)] = entry.address, RESULTS.index(variant.result)
+        self._enter(key, answer, call.named)
+
+    def _enter(self, key: bytes, answer: tuple[int, int], named: dict[str, Any]) -> None:
+        least = self._binder.least_counts(named)
         if len(self._table) >= MOST_ENTRIES:
             self._table.clear()
-        self._table[key] = struct.pack(
-            f"P{1 + len(counts)}q", entry.address, RESULTS.index(variant.result), *counts
-        )
+        self._table[key] = self._entry.pack(*answer, *[least.get(name, 0) for name in self._arrays])
+
+    def _slow_call(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        kwargs = kwargs or {}
+        if key is None:
+            if any(map(is_tensor, (*args, *kwargs.values()))):
+                _introduce_tensors(self._launcher)
+        elif key not in self._table and (answer := self._answers.get(_first_part(key))):
+            self._enter(key, answer, dict(zip(self._binder.names, args, strict=False), **kwargs))
+            return self.call(*args, **kwargs)
+        return self._miss(key, args, kwargs)
+
+
+def _first_part(key: bytes) -> bytes:
+    return key[: _LENGTH.unpack_from(key)[0]]
+
+
+def _reader(argument: Argument, watch: Watch) -> Callable[[Any], Any] | None:
+    """C code cannot see an array's shape, so that counts only for its bucket."""
+    if argument.is_array and argument.name not in watch.bucketed:
+        return None
+    return number_reader(argument.name, _kind(argument) != _REAL, watch)
 
 
 def _kind(argument: Argument) -> int:
@@ -88,15 +111,3 @@ def _introduce_tensors(launcher: ctypes.CDLL) -> None:
     introduce(
         tensor, torch.nn.Parameter, sys.intern("requires_grad"), tensor.is_neg, tensor.is_conj, exchange
     )
-
-
-@once
-def layouts_are_known() -> bool:
-    """Whether objects and arrays lie in memory as launcher.c takes them to."""
-    if sys.implementation.name != "cpython" or struct.calcsize("P") != 8 or object.__basicsize__ != 16:
-        return False
-    array = np.zeros((2, 3), np.float32)
-    _, kind, data, rank, _, _, _, dtype, flags = struct.unpack("nPPiPPPPi", ctypes.string_at(id(array), 68))
-    found = kind, data, rank, dtype, flags & 0x503
-    expected = id(np.ndarray), array.__array_interface__["data"][0], 2, id(array.dtype), 0x501
-    return found == expected and ctypes.string_at(dtype + 24, 3) == b"ff="

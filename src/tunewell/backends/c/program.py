@@ -12,7 +12,7 @@ import numpy as np
 from tunewell.backends.c.arguments import Binder
 from tunewell.backends.c.compile import SHARED, compile_assembly, compile_library, preprocess, require
 from tunewell.backends.c.loading import load_library
-from tunewell.backends.c.native_gate import NativeGate, layouts_are_known
+from tunewell.backends.c.native_gate import NativeGate
 from tunewell.backends.c.prototype import NotFound
 from tunewell.backends.c.reading import Reading
 from tunewell.backends.c.slots import Entry, packed
@@ -21,8 +21,20 @@ from tunewell.backends.c.templates import template_parameters
 from tunewell.backends.c.text import Text
 from tunewell.backends.c.types import CType
 from tunewell.backends.c.unit import entry_point, macros, result_type
-from tunewell.backends.protocol import Call, Gate, Listing, Miss, Probes, Recipe, Refused, Remote
+from tunewell.backends.protocol import (
+    Call,
+    Gate,
+    Listing,
+    Miss,
+    Probes,
+    Recipe,
+    Refused,
+    Remote,
+    Sensitivity,
+    Watch,
+)
 from tunewell.backends.python_gate import PythonGate
+from tunewell.backends.warm_keys import layouts_are_known
 from tunewell.core.counters import count
 from tunewell.core.device import Device
 from tunewell.core.errors import ArgumentError, BuildError, Error
@@ -37,6 +49,8 @@ from tunewell.toolchain.scratch import CALLER
 
 if TYPE_CHECKING:
     from tunewell.backends.c.source import C
+
+_WIDEST_VECTOR = 64  # bytes
 
 
 class CProgram:
@@ -53,7 +67,8 @@ class CProgram:
             prototype = self._reading.prototype()
         except NotFound as error:
             raise Error(f"{error}{self._syntax_error()}") from None
-        self.binder = Binder(kernel, prototype, source._sizes, key)
+        self.binder = Binder(kernel, prototype, source._sizes, key, text.bare_texts)
+        self.sensitivity = Sensitivity(_WIDEST_VECTOR, reads_problem=source._constants is not None)
         self.names = self.binder.names
         self.bind = self.binder.bind
         self._source_digest = digest(canonical(self._reading.parts))
@@ -194,13 +209,13 @@ class CProgram:
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         return [functools.partial(support_binary, name, self.text.compiler, shelf) for name in SUPPORT_FILES]
 
-    def gate(self, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate:
+    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
         if layouts_are_known() and (launcher := support_binary("launcher.c", self.text.compiler, shelf)):
             try:
-                return NativeGate(load_library(launcher.image), self.binder, watched, miss)
+                return NativeGate(load_library(launcher.image), self.binder, watch, miss)
             except BuildError:  # This Python does not export its functions.
                 pass
-        return PythonGate(self.names, watched, miss)
+        return PythonGate(self.names, watch, miss)
 
     def probes(self) -> Probes:
         return cpu_probes()
@@ -243,7 +258,7 @@ class _Compiled:
                 gate.remember(key, self, call)
             return self.launcher()(*args, **kwargs)
 
-        gate = self._program.gate((), miss, shelf)
+        gate = self._program.gate(Watch(), miss, shelf)
         return gate.call
 
     def remote(self, call: Call, shelf: Shelf) -> Remote:

@@ -11,7 +11,7 @@ typedef unsigned long long u64;
 typedef struct object { ssize references; struct object *type; } object;
 typedef struct { const char *name; void *function; int flags; const char *doc; } method;
 
-extern object PyTuple_Type, PyUnicode_Type, _Py_NoneStruct;
+extern object PyTuple_Type, PyUnicode_Type, _Py_NoneStruct, *PyExc_Exception;
 object *PyCFunction_NewEx(method *, object *, object *);
 object *PyObject_Vectorcall(object *, object *const *, __SIZE_TYPE__, object *);
 object *PyObject_GetAttr(object *, object *), *PyDict_GetItemWithError(object *, object *);
@@ -21,11 +21,11 @@ ssize PyTuple_Size(object *);
 char *PyBytes_AsString(object *);
 u64 PyLong_AsUnsignedLongLong(object *);
 int PyTuple_SetItem(object *, ssize, object *), PyContextVar_Get(object *, object *, object **);
-int PyUnicode_Compare(object *, object *);
+int PyUnicode_Compare(object *, object *), PyErr_ExceptionMatches(object *);
 void PyErr_Clear(void), Py_IncRef(object *), Py_DecRef(object *);
 void *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
 
-enum { STATE, KINDS, NAMES, SCOPE, SLOWER };         /* a gate */
+enum { STATE, KINDS, NAMES, SCOPE, SLOWER, READERS }; /* a gate. A reader gives a number's kind, or is None. */
 enum { WATCHED, TABLE };                             /* its state, which is the one item of a list */
 enum { ADDRESS, TRAITS, TRAITS_AND_LAYOUT };         /* a kind of array */
 enum { LAUNCH, PACK, STREAM, DEVICE, STREAM_PATH };  /* an entry of the table, unless it is a function */
@@ -57,13 +57,14 @@ static object *follow(object *path, object *value) {
 
 static int note(reading *call, object *part) { return part && (call->parts[call->length++] = part); }
 
-static int read_argument(reading *call, object *kinds, int is_watched, object *value) {
+static int read_argument(reading *call, object *kinds, int is_watched, object *reader, object *value) {
     object *kind = PyDict_GetItemWithError(kinds, value->type);
     if (!kind) return 0;
     note(call, kept(value->type));
     if (kind == &_Py_NoneStruct) {
         call->values[call->count++] = kept(value);
-        return !is_watched || note(call, kept(value));
+        if (is_watched) return note(call, kept(value));
+        return reader == &_Py_NoneStruct || note(call, PyObject_Vectorcall(reader, &value, 1, 0));
     }
     object *address = follow(PyTuple_GetItem(kind, ADDRESS), value);
     if (!address) return 0;
@@ -81,7 +82,8 @@ static object *key_of(reading *call, object *gate, object *state, object *const 
     call->count = call->length = 0;
     int is_read = !PyContextVar_Get(PyTuple_GetItem(gate, SCOPE), 0, &scope) && note(call, scope);
     const char *is_watched = PyBytes_AsString(watched);
-    for (ssize at = 0; is_read && at < count; at++) is_read = read_argument(call, kinds, is_watched[at], values[at]);
+    for (ssize at = 0; is_read && at < count; at++)
+        is_read = read_argument(call, kinds, is_watched[at], PyTuple_GetItem(PyTuple_GetItem(gate, READERS), at), values[at]);
     object *key = is_read ? PyTuple_New(call->length) : 0;
     for (ssize at = 0; at < call->length; at++) key ? (void)PyTuple_SetItem(key, at, call->parts[at]) : Py_DecRef(call->parts[at]);
     return key;
@@ -142,12 +144,12 @@ static object *call_kernel(object *gate, object *const *values, ssize positional
         int is_function = entry && entry->type != &PyTuple_Type;
         if (is_function) result = PyObject_Vectorcall(entry, arranged, call.count, 0);
         else if (entry && launched(entry, &call)) result = kept(&_Py_NoneStruct);
-        else PyErr_Clear();
+        else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear(); /* Ctrl-C goes on up. */
         release(&call);
         Py_DecRef(entry);
         Py_DecRef(key);
         Py_DecRef(state);
-        if (result || is_function) return result;
+        if (result || PyErr_Occurred()) return result;
     }
     return PyObject_Vectorcall(PyTuple_GetItem(gate, SLOWER), values, positional, names);
 }

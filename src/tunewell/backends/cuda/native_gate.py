@@ -5,21 +5,20 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tunewell.backends.c.loading import load_library
-from tunewell.backends.c.native_gate import layouts_are_known
 from tunewell.backends.c.support import support_binary
 from tunewell.backends.cuda.libraries import NUMPY, Library, common_library
 from tunewell.backends.cuda.symbols import filling_launch
 from tunewell.backends.gpu.arrays import DeviceArray
 from tunewell.backends.gpu.gate import GpuGate
 from tunewell.backends.gpu.protocol import Geometry
-from tunewell.backends.protocol import Call, Gate, Miss
-from tunewell.backends.warm_keys import MOST_ENTRIES
+from tunewell.backends.protocol import Call, Gate, Miss, Watch
+from tunewell.backends.warm_keys import MOST_ENTRIES, layouts_are_known, number_reader
 from tunewell.core.errors import BuildError
 from tunewell.core.options import SCOPE
 from tunewell.toolchain.binaries import Shelf
@@ -32,28 +31,37 @@ _MOST_ARGUMENTS = 64
 _PYTHON = ctypes.py_object
 
 
-def native_gate(program: GpuProgram, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate | None:
+def native_gate(program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> Gate | None:
     """None where the launcher cannot be had."""
     if len(program.names) > _MOST_ARGUMENTS or not layouts_are_known():
         return None
     try:
         launcher = support_binary("../cuda/launcher.c", find_compiler(None), shelf)
-        return launcher and NativeGate(load_library(launcher.image), program, watched, miss)
+        return launcher and NativeGate(load_library(launcher.image), program, watch, miss)
     except BuildError:  # This Python does not export its functions.
         return None
 
 
 class NativeGate:
-    def __init__(
-        self, launcher: ctypes.CDLL, program: GpuProgram, watched: Collection[str], miss: Miss
-    ) -> None:
-        self._binder, self._slower = program.binder, GpuGate(program, watched, miss)
+    def __init__(self, launcher: ctypes.CDLL, program: GpuProgram, watch: Watch, miss: Miss) -> None:
+        self._binder, self._slower = program.binder, GpuGate(program, watch, miss)
         self._names, self._fillers = tuple(program.names), set(program.binder.symbols.values())
+        arguments = {each.name: each for each in program.binder.prototype.arguments}
+        whole = (
+            watch.exact
+            | self._fillers
+            | {name for name in watch.bucketed if name in arguments and arguments[name].is_array}
+        )
+        # A number whose type only the compiler knows is read as an integer is, which tells more apart.
+        readers = tuple(
+            number_reader(name, not (kind := arguments[name].type) or bool(kind.limits), watch)
+            for name in self._names
+        )
         # Which arguments are watched, and the table of the keys that were read so. They change together.
-        flags = bytes(name in watched or name in self._fillers for name in self._names)
+        flags = bytes(name in whole for name in self._names)
         self._state: list[tuple[bytes, dict[Hashable, Any]]] = [(flags, {})]
         self._kinds: dict[type, Any] = {}  # How to read each type of array. None for a type of number.
-        gate = (self._state, self._kinds, self._names, SCOPE, self._slower.call)
+        gate = (self._state, self._kinds, self._names, SCOPE, self._slower.call, readers)
         function = ctypes.PYFUNCTYPE(_PYTHON, _PYTHON, ctypes.c_int)(("tunewell_gate_function", launcher))
         self.call, self._key = function(gate, 0), function(gate, 1)
 

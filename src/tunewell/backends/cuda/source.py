@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from tunewell.backends.gpu.source import GpuSource
@@ -12,7 +11,7 @@ from tunewell.core.errors import Error
 if TYPE_CHECKING:
     from tunewell.backends.cuda.driver import Driver
     from tunewell.backends.gpu.program import GpuProgram
-    from tunewell.backends.protocol import Gate, Miss
+    from tunewell.backends.protocol import Gate, Miss, Watch
     from tunewell.toolchain.binaries import Shelf
     from tunewell.toolchain.gpu.protocol import GpuCompiler
 
@@ -20,10 +19,10 @@ if TYPE_CHECKING:
 class StreamSource(GpuSource):
     """What `tw.CUDA` and `tw.HIP` share."""
 
-    def _gate(self, program: GpuProgram, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate | None:
+    def _gate(self, program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> Gate | None:
         from tunewell.backends.cuda.native_gate import native_gate
 
-        return native_gate(program, watched, miss, shelf)
+        return native_gate(program, watch, miss, shelf)
 
 
 class CUDA(StreamSource):

@@ -59,7 +59,7 @@ class GpuBinder(Binder):
             for symbol, name in self.symbols.items()
             if all(each.name != name for each in own)
         }
-        super().__init__(kernel, Prototype((*own, *extra.values()), whole.result), source._sizes, key)
+        super().__init__(kernel, Prototype((*own, *extra.values()), whole.result), source._sizes, key, texts)
         self._keywords = set(source._symbols.values()) - {each.name for each in whole.arguments}
         self.by_position = sorted(self.names, key=self._keywords.__contains__)
         self.sized = set(source._sizes)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Number
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from tunewell.backends.gpu.arguments import QUEUE
 from tunewell.backends.gpu.arrays import DeviceArray
-from tunewell.backends.protocol import Call, Miss
+from tunewell.backends.protocol import Call, Miss, Watch
 from tunewell.backends.python_gate import PythonGate
 
 if TYPE_CHECKING:
@@ -17,25 +17,38 @@ if TYPE_CHECKING:
     from tunewell.backends.gpu.variant import GpuVariant
 
 
+class _Missed:
+    """A key, with how its arguments were passed."""
+
+    def __init__(self, key: Hashable, by_position: int, kwargs: dict[str, Any]) -> None:
+        self.key, self.by_position, self.kwargs = key, by_position, kwargs
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Missed) and self.key == other.key
+
+
 class GpuGate:
     """The geometry belongs to the key, which widens as `grid` and `block` are seen to read more."""
 
-    def __init__(self, program: GpuProgram, watched: Collection[str], miss: Miss) -> None:
-        self._program, self._watched = program, set(watched)
+    def __init__(self, program: GpuProgram, watch: Watch, miss: Miss) -> None:
+        self._program, self._watched = program, set(watch.exact)
 
         def missed(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return miss(key and (key, len(args), dict(kwargs)), args, kwargs)
+            return miss(key and _Missed(key, len(args), dict(kwargs)), args, kwargs)
 
         self._missed = missed
-        self._inner = PythonGate(program.names, watched, missed, program.driver().reader)
+        self._inner = PythonGate(program.names, watch, missed, program.driver().reader)
         self.call = self._inner.call
 
     def remember(self, key: Any, variant: GpuVariant, call: Call) -> None:
-        key, by_position, kwargs = key
+        key, by_position, kwargs = key.key, key.by_position, key.kwargs
         prepared, binder = variant.prepared(call), self._program.binder
         if not prepared.watched <= self._watched:
             self._watched |= prepared.watched
-            self._inner.watch(prepared.watched)
+            self._inner.widen(prepared.watched)
             return
         names = [*call.named, *([QUEUE] if QUEUE in kwargs and QUEUE not in call.named else [])]
 

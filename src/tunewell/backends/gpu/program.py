@@ -17,7 +17,17 @@ from tunewell.backends.gpu.gate import GpuGate
 from tunewell.backends.gpu.geometry import Extents, excess
 from tunewell.backends.gpu.protocol import Code, Driver, Geometry
 from tunewell.backends.gpu.variant import GpuVariant
-from tunewell.backends.protocol import Call, Gate, Listing, Miss, Probes, Recipe
+from tunewell.backends.protocol import (
+    ORDINARY_ALIGNMENT,
+    Call,
+    Gate,
+    Listing,
+    Miss,
+    Probes,
+    Recipe,
+    Sensitivity,
+    Watch,
+)
 from tunewell.core.counters import count
 from tunewell.core.device import Device
 from tunewell.core.errors import BuildError, Error
@@ -53,6 +63,8 @@ class GpuProgram:
         )
         self.binder = GpuBinder(source, kernel, reading, text.bare_texts, key)
         self.names, self.bind = self.binder.by_position, self.binder.bind
+        # The grid may be worked out from an array's shape.
+        self.sensitivity = Sensitivity(ORDINARY_ALIGNMENT, True, reads_problem=source._constants is not None)
         self.extents = Extents(kernel, source._extents)
         self._building = Building(source, text, reading, parameters, list(self.binder.symbols))
         symbols = ", ".join(f"{symbol}={name}" for symbol, name in sorted(source._symbols.items()))
@@ -165,8 +177,8 @@ class GpuProgram:
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         return ()
 
-    def gate(self, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate:
-        return self._source._gate(self, watched, miss, shelf) or GpuGate(self, watched, miss)
+    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+        return self._source._gate(self, watch, miss, shelf) or GpuGate(self, watch, miss)
 
     def probes(self) -> Probes:
         from tunewell.backends.gpu.probes import gpu_probes

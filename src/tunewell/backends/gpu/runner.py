@@ -76,6 +76,10 @@ class _Memories:
             self.copies[span, skew] = _Copy(self.queue, span, skew, guard)
         return self.copies[span, skew]
 
+    def refresh(self) -> None:
+        for copy in self.copies.values():
+            copy.upload()
+
     def flush_cache(self) -> None:
         if self._cache_bytes:
             self.queue.clear(self._scratch, self._cache_bytes)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunewell.backends.c.source import Constants, TextSource
-from tunewell.backends.protocol import Gate, Miss, Program
+from tunewell.backends.protocol import Gate, Miss, Program, Watch
 from tunewell.core.errors import Error
 from tunewell.core.space import Parameter
 
@@ -94,7 +94,7 @@ class GpuSource(TextSource):
         """The part of a binary that is equal for configs which need timing only once."""
         return image
 
-    def _gate(self, program: GpuProgram, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate | None:
+    def _gate(self, program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> Gate | None:
         """A warm path that is quicker than the shared one."""
         return None
 

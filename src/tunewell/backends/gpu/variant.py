@@ -19,7 +19,7 @@ from tunewell.backends.gpu.protocol import (
     Queue,
 )
 from tunewell.backends.gpu.transfers import bytes_of, pointers_to
-from tunewell.backends.protocol import Call, Refused, Remote
+from tunewell.backends.protocol import Call, Refused, Remote, Watch
 from tunewell.core.errors import ArgumentError, BuildError, Error, Starved
 from tunewell.core.forks import ForkSafeLock
 from tunewell.core.values import Config, digest
@@ -110,7 +110,7 @@ class GpuVariant:
                 gate.remember(key, self, call)
             return self.launch(*args, **kwargs)
 
-        gate = self._program.gate((), miss, shelf)
+        gate = self._program.gate(Watch(), miss, shelf)
         return gate.call
 
     def prepared(self, call: Call) -> Prepared:

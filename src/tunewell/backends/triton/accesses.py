@@ -36,6 +36,7 @@ _POINTER_KEYWORDS = ("pointer", "desc", "ptr")
 class Accesses(NamedTuple):
     written: _Targets
     read: _Targets
+    accumulated: _Targets  # written by atomics
     is_indirect: bool  # Whether it may write through an address that is no argument.
 
 
@@ -45,14 +46,17 @@ def accesses_of(jitted: Any) -> Accesses:
     try:
         walk.call(jitted, [], {name: frozenset([name]) for name in names})
     except (OSError, RecursionError):
-        return Accesses(names, names, False)
-    return Accesses(names & walk.written, names & walk.read, _FORGED in walk.written)
+        return Accesses(names, names, _NOTHING, False)
+    return Accesses(
+        names & walk.written, names & walk.read, names & walk.accumulated, _FORGED in walk.written
+    )
 
 
 class _Walk:
     def __init__(self) -> None:
         self.written: set[str] = set()
         self.read: set[str] = set()
+        self.accumulated: set[str] = set()
         self._bodies: dict[object, Body] = {}
         self._returned: dict[object, _Targets] = {}
 
@@ -163,7 +167,9 @@ class _Frame:
             )
             if name.startswith(("store", "atomic_", "scatter")):
                 walk.written |= pointer
-                walk.read |= pointer if name.startswith("atomic_") else _NOTHING
+                if name.startswith("atomic_"):
+                    walk.read |= pointer
+                    walk.accumulated |= pointer
                 return _NOTHING
             if name.startswith("load") or (name == "gather" and is_method):
                 walk.read |= pointer

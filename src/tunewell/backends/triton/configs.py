@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import triton.language as tl
+
 from tunewell.core.errors import Error
 from tunewell.core.space import Space, outline_of
 from tunewell.core.values import Config, canonical, plain
@@ -23,7 +25,9 @@ class Configs:
             stored = {name: _storable(value) for name, value in each.all_kwargs().items()}
             if known and _ALTERNATIVE in (earlier := known._stored.get(id(each), stored)):
                 stored = earlier
-            while (holder := self._by_text.setdefault(_text(stored), each)) is not each and holder != each:
+            while (holder := self._by_text.setdefault(_text(stored), each)) is not each and not _are_alike(
+                holder, each
+            ):
                 stored = {**stored, _ALTERNATIVE: stored.get(_ALTERNATIVE, 0) + 1}
             if holder is each and id(each) not in self._stored:
                 self._stored[id(each)] = stored
@@ -40,9 +44,22 @@ def _text(config: Config) -> str:
     return canonical(plain(config))
 
 
+def _are_alike(one: Any, other: Any) -> bool:
+    """1 and 1.0 are equal in Python, and give Triton different kernels."""
+    types = [{name: type(unwrapped(value)) for name, value in each.kwargs.items()} for each in (one, other)]
+    return types[0] == types[1] and bool(one == other)
+
+
+def unwrapped(value: Any) -> Any:
+    """7 for `tl.constexpr(7)`."""
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
 def _storable(value: Any) -> Any:
-    if isinstance(value, tuple):
+    if isinstance(value := unwrapped(value), tuple):
         return tuple(map(_storable, value))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)  # It is stored alike, and a space refuses to hold both.
     try:
         return plain(value)
     except Error:

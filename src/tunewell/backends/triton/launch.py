@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import numbers
 import os
@@ -15,9 +16,10 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.accelerator import Accelerator
-from tunewell.backends.launching import Launching
+from tunewell.backends.launching import Launching, Trial
 from tunewell.backends.protocol import Call, Refused, Variant
 from tunewell.backends.triton.configs import Configs
+from tunewell.backends.triton.replay import grid_of
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.counters import count
 from tunewell.core.errors import BuildError, Starved
@@ -55,7 +57,7 @@ class Launch(Launching):
         self.timer = self._time if hooks.do_bench else None
         self.timings: dict[int, Any] = {}  # What `do_bench` answered, by the identity of the config.
 
-    def trial(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], None]:
+    def trial(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trial:
         variant.launcher()
         config, hooks, run = _config_of(variant), self._hooks, self._kernel.run
         keywords = {**kwargs, **self.keywords, **config.all_kwargs()}
@@ -69,17 +71,19 @@ class Launch(Launching):
                 hooks.before(named)
             for tensor in zeroed:
                 tensor.detach().zero_()
-            failure = None
             try:
                 run(*args, **keywords)
             except Exception as error:
-                failure = error
-                raise
-            finally:
                 if hooks.after:
-                    hooks.after(named, exception=failure)
+                    hooks.after(named, exception=error)
+                raise
 
-        return once
+        return (
+            Trial(once, functools.partial(hooks.after, named, exception=None)) if hooks.after else Trial(once)
+        )
+
+    def programs(self, variant: Variant, call: Call) -> int | None:
+        return math.prod(grid_of(self._kernel, call, self.keywords["grid"], _config_of(variant)))
 
     def status_of(self, error: BaseException) -> str:
         # The interpreter meets a `static_assert` only when it runs.

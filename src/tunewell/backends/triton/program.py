@@ -11,11 +11,21 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from tunewell.backends.accelerator import Accelerator, accelerator_at, is_torch_capturing
-from tunewell.backends.protocol import Call, Gate, Miss, Probes, Program, Source
+from tunewell.backends.protocol import (
+    ORDINARY_ALIGNMENT,
+    Call,
+    Gate,
+    Miss,
+    Probes,
+    Program,
+    Sensitivity,
+    Source,
+    Watch,
+)
 from tunewell.backends.python_gate import PythonGate
 from tunewell.backends.triton import replay
 from tunewell.backends.triton.accesses import accesses_of
-from tunewell.backends.triton.configs import Configs
+from tunewell.backends.triton.configs import Configs, unwrapped
 from tunewell.backends.triton.launch import Compiled, Hooks, Launch
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
 from tunewell.core.device import Device
@@ -83,6 +93,9 @@ class TritonProgram:
         }
         arguments = list(self._parameters)
         self.names = arguments[: min(map(arguments.index, self._parameters.keys() & tuned), default=None)]
+        constants = [name for name, each in self._parameters.items() if "constexpr" in str(each.annotation)]
+        # Triton launches on the current device, wherever the tensors are.
+        self.sensitivity = Sensitivity(ORDINARY_ALIGNMENT, True, frozenset(constants), heeds_place=False)
         self._is_interpreted = type(self._jitted).__name__ == "InterpretedFunction"
         functions = [value for each in configs.all for value in each.kwargs.values() if is_jitted(value)]
         source = kernel_digest([tuner.fn, sorted(functions, key=lambda each: each.__name__)], portable_digest)
@@ -123,7 +136,7 @@ class TritonProgram:
         require_no_conflict(self._name, configs.outline.parameters, (*positional, *kwargs))
         own = {name: value for name, value in kwargs.items() if name in self._parameters}
         given = self._defaults | positional | own
-        named = {name: given[name] for name in self._parameters if name in given}
+        named = {name: unwrapped(given[name]) for name in self._parameters if name in given}
         arrays = {
             name: tensor_array(base) for name, each in named.items() if is_tensor(base := base_tensor(each))
         }
@@ -134,7 +147,10 @@ class TritonProgram:
         launch.updated = self._accesses.read | kept
         launch.is_indirect = self._accesses.is_indirect
         declared = tuple(name for name in outputs if name in arrays)
-        return Call(args, own, named, arrays, outputs, declared, tuple(arrays), launch)
+        accumulated = {*self._accesses.accumulated, *self._tuner.reset_to_zero}
+        grid = kwargs["grid"].fixed if isinstance(kwargs["grid"], replay.RecordedGrid) else kwargs["grid"]
+        extents = tuple(map(int, grid)) if isinstance(grid, tuple | list) else ()
+        return Call(args, own, named, arrays, outputs, declared, tuple(arrays), launch, accumulated, extents)
 
     def _as_launched(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -169,8 +185,8 @@ class TritonProgram:
             self._jitted.device_caches[triton.runtime.driver.active.get_current_device()]
         return ()
 
-    def gate(self, watched: Collection[str], miss: Miss, shelf: Shelf) -> Gate:
-        return PythonGate(self.names, watched, miss)
+    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+        return PythonGate(self.names, watch, miss)
 
     def probes(self) -> Probes:
         from tunewell.backends.c.support import cpu_probes

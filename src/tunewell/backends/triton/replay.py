@@ -18,19 +18,24 @@ def recorded(kernel: Any, call: Call, grid: Any, configs: Iterable[Any]) -> dict
     grids: dict[str, list[Any]] = {}
     for config in configs:
         with contextlib.suppress(Exception):  # Such a config fails when it is tuned, as it would here.
-            meta, wrapper = call.named | config.all_kwargs(), kernel
-            while hasattr(wrapper, "fn"):
-                for name, heuristic in getattr(wrapper, "values", {}).items():
-                    meta[name] = heuristic(meta)
-                wrapper = wrapper.fn
             own = plain(
                 {name: value for name, value in config.all_kwargs().items() if name in kernel.arg_names}
             )
-            grids[canonical(own)] = [own, list(map(int, grid(meta) if callable(grid) else grid))]
+            grids[canonical(own)] = [own, grid_of(kernel, call, grid, config)]
     dtypes = {name: each.name for name, each in call.named.items() if isinstance(each, tl.dtype)}
     return {name: {"replay": "dtype", "name": dtype} for name, dtype in dtypes.items()} | {
         "grid": {"replay": "grid", "positional": len(call.args), "grids": list(grids.values())}
     }
+
+
+def grid_of(kernel: Any, call: Call, grid: Any, config: Any) -> list[int]:
+    """As a launch works it out, with what the heuristics below the autotuner add."""
+    meta, wrapper = call.named | config.all_kwargs(), kernel
+    while hasattr(wrapper, "fn"):
+        for name, heuristic in getattr(wrapper, "values", {}).items():
+            meta[name] = heuristic(meta)
+        wrapper = wrapper.fn
+    return list(map(int, grid(meta) if callable(grid) else grid))
 
 
 def replayed(name: str, entry: Mapping[str, Any]) -> Any:
@@ -46,6 +51,8 @@ class RecordedGrid:
     def __init__(self, entry: Mapping[str, Any]) -> None:
         self.positional = int(entry["positional"])
         self._grids = [(dict(config), tuple(map(int, grid))) for config, grid in entry["grids"]]
+        distinct = {grid for _, grid in self._grids}
+        self.fixed = distinct.pop() if len(distinct) == 1 else ()  # The launch may have given it as a tuple.
 
     def __call__(self, meta: Mapping[str, Any]) -> tuple[int, ...]:
         matching = [

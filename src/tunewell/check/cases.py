@@ -1,0 +1,254 @@
+"""The data that configs are checked on: the caller's, and seeded copies where that could hide a fault."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tunewell.backends.protocol import Call
+from tunewell.check import seeding
+from tunewell.check.closeness import Numbers
+from tunewell.check.expected import Expected
+from tunewell.check.seeding import Fill
+from tunewell.check.standard import Standard
+from tunewell.check.values import dtype_of, is_constant, is_float
+from tunewell.core.errors import Error
+from tunewell.core.forks import lazy
+from tunewell.measure.bench import memory_errors
+from tunewell.measure.isolation import DeviceSpoilt, Failed
+from tunewell.measure.sandbox import Held, Sandbox
+
+RETURN = "return"
+_MOST_KEPT_BYTES = 32 << 20  # Cases for telling rounding from a fault are many, so large ones are made anew.
+
+Fills = Mapping[int, tuple[Fill, ...]]  # What is done to each array, by its key, in order.
+Truth = Callable[[Any], dict[str, Expected]]  # The right outputs for some contents of the sandbox.
+
+
+class Untelling(Exception):
+    """No config could fail a check on this call. `arrays` are the integer ones that made it so."""
+
+    def __init__(self, arrays: Iterable[str], is_empty: bool) -> None:
+        super().__init__()
+        self.arrays, self.is_empty = frozenset(arrays), is_empty
+
+
+class ReferenceFailed(Error):
+    """The reference raised. `summary` quotes nothing of the caller's, so it may be logged."""
+
+    summary = ""
+
+
+class Case:
+    """An `is_optional` case may break what the kernel assumes, so it counts only if the default passes it."""
+
+    def __init__(self, fills: Fills, contents: Any, expected: dict[str, Expected], cause: str = "") -> None:
+        self.fills, self.contents, self.expected, self.cause = fills, contents, expected, cause
+        self.is_optional = False
+        self.derived: dict[str, Case | None] = {}
+
+    def leaves(self) -> Iterator[Numbers]:
+        return (leaf for each in self.expected.values() for leaf in each.leaves())
+
+    @lazy
+    def finite_share(self) -> float:
+        """Of the values in its least finite output."""
+        samples = [each.sample for each in self.leaves() if each.changed]
+        return min((float(np.isfinite(each).mean()) for each in samples), default=1.0)
+
+    def changes(self, name: str) -> bool:
+        return any(leaf.changed for leaf in self.expected[name].leaves())
+
+    @lazy
+    def tells(self) -> bool:
+        """Whether a config that did nothing, or gave only zeros or NaN, would fail it."""
+        for name, expected in self.expected.items():
+            for leaf in expected.leaves():
+                finite = leaf.sample[np.isfinite(leaf.sample)]
+                if leaf.changed and (finite.any() if name == RETURN else finite.size):
+                    return True
+        return False
+
+
+class Cases:
+    """`own` is on the caller's data, and is all that needs making before the first candidate runs."""
+
+    def __init__(self, standard: Standard, call: Call, stage: Sandbox, truth: Truth, own: Case) -> None:
+        self._standard, self._call, self._stage, self._truth, self.own = standard, call, stage, truth, own
+        is_named = standard.reference is not None
+        self._written = {
+            *call.declared,
+            *(name for name in own.expected if is_named or own.changes(name)),
+        }
+        arrays = [each for each in stage.arrays if math.prod(each.data.shape)]
+        self._floats = [each for each in arrays if is_float(dtype_of(each.data))]
+        self._poor = {
+            each.key
+            for each in self._floats
+            if seeding.is_poor(each.data) or (own.finite_share < 1 and not seeding.is_finite(each.data))
+        }
+        self._inputs = [each for each in self._floats if each.name not in self._written]
+        self._constant_integers = {
+            each.name
+            for each in arrays
+            if each.name in call.arrays
+            and str(dtype_of(each.data)).startswith(("int", "uint", "bool"))
+            and math.prod(each.data.shape) > 1
+            and is_constant(each.data)
+        }
+        self.constant = self._constant_integers - self._written  # Inputs on which no case has varied data.
+
+    @lazy
+    def _has_good_data(self) -> bool:
+        """Whether the caller's floats can show a fault without help."""
+        data = self._inputs or self._floats
+        return not data or any(each.key not in self._poor and math.prod(each.data.shape) > 2 for each in data)
+
+    def for_everyone(self) -> list[Case]:
+        """Where the caller's data is good, only a config that is about to be used needs the seeded cases."""
+        own = self.own
+        is_enough = (
+            self._has_good_data
+            and own.tells
+            and all(map(own.changes, self._written & own.expected.keys() - {RETURN}))
+        )
+        return [own] if is_enough else [own, *self.seeded]
+
+    @lazy
+    def seeded(self) -> list[Case]:
+        """With other inputs, and then with other contents in the outputs too."""
+        cases, base = [], self.own
+        inputs = [each for each in self._inputs if each.key in self._poor]
+        if case := self._seeded(base, inputs, " on seeded inputs"):
+            case.is_optional = self._has_good_data or not self._follows_data(case, base)
+            cases.append(base := case)
+        outputs = [
+            each for each in self._floats if each.key not in base.fills and self._hides_faults(each, base)
+        ]
+        if case := self._seeded(base, outputs, " when the output starts from other contents"):
+            case.is_optional = base.tells and not self._follows_data(case, base)
+            cases.append(case)
+        for case in cases if self._standard.against == "default" else ():
+            case.is_optional = False  # The default has passed it, by setting the standard.
+        return cases
+
+    def richest(self) -> Case:
+        return [self.own, *self.seeded][-1]
+
+    def require_telling(self) -> None:
+        """Raises `Untelling` if every config would pass, whatever it did."""
+        call = self._call
+        inputs = [each for name, each in call.arrays.items() if name not in self._written]
+        is_empty = bool(inputs) and not any(each.size for each in inputs)
+        if not call.arrays or (not is_empty and any(each.tells for each in self.for_everyone())):
+            return
+        zeros = [each for each in call.named.values() if isinstance(each, numbers.Real) and not each]
+        has_no_work = any(isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in zeros)
+        if is_empty := is_empty or has_no_work or not all(each.size for each in call.arrays.values()):
+            raise Untelling(self._constant_integers, is_empty)
+        # Evidence from a float argument of 0 counts only for such calls, so that need not hold tuning up.
+        is_scaled_to_nothing = any(isinstance(each, float | np.floating) for each in zeros)
+        is_suspect = call.declared or self._constant_integers or self.richest().finite_share == 0
+        if is_suspect and not is_scaled_to_nothing:
+            raise Untelling(self._constant_integers, is_empty)
+
+    def nudged(self, case: Case, number: int, share: float | None = None) -> Case | None:
+        """`case` with all its floats moved a little, in another way for each `number`."""
+        fills = {each.key: seeding.nudged(f"{at} {number}", share) for at, each in enumerate(self._floats)}
+        return self._kept(case, f"nudged {number} {share}", lambda: self._made(case, fills, case.cause))
+
+    def coarse(self, case: Case) -> Case | None:
+        """`case` with floats that bfloat16 holds exactly. Masks and cleared outputs stay as they are."""
+        arrays = [each for each in self._floats if each.key not in self._poor or each.key in case.fills]
+        return self._kept(case, "coarse", lambda: self._seeded(case, arrays, case.cause, is_coarse=True))
+
+    def with_outputs_negated(self, case: Case) -> Case | None:
+        fills = {
+            each.key: seeding.negated
+            for each in self._floats
+            if each.name in self._written and each.key in case.fills
+        }
+        return self._kept(case, "negated", lambda: self._made(case, fills, case.cause)) if fills else None
+
+    def is_seeded(self, name: str, case: Case) -> bool:
+        return any(each.name == name and each.key in case.fills for each in self._floats)
+
+    def before(self, case: Case) -> dict[str, Any]:
+        return self._stage.before(case.contents)
+
+    def _hides_faults(self, output: Held, base: Case) -> bool:
+        """A config that skips its work, or needs a cleared output, would pass on such contents."""
+        if (expected := base.expected.get(output.name)) is None:
+            return False
+        if not base.tells:
+            return True
+        if output.name not in self._written or output.name in self._call.accumulated:
+            return False
+        return output.key in self._poor or any(leaf.changed < leaf.size for leaf in expected.leaves())
+
+    def _follows_data(self, case: Case, base: Case) -> bool:
+        """Whether the reference heeded what was seeded. It may ignore an output, or hold a fixed answer."""
+        pairs = zip(case.leaves(), base.leaves(), strict=False)
+        return self._standard.reference is not None and any(
+            new.size != old.size or new.first_wrong(old.values, old.dtype) is not None for new, old in pairs
+        )
+
+    def _seeded(self, base: Case, arrays: list[Held], cause: str, is_coarse: bool = False) -> Case | None:
+        """Signs show more faults, but a kernel may take only positive numbers.
+
+        They also make sums cancel, which a tolerance that the user chose may not allow for.
+        """
+        best, has_slack = None, self._standard.allows_rounding and not callable(self._standard.check)
+        for is_signed in ((True, False) if has_slack else (False,)) if arrays else ():
+            fills = {
+                each.key: seeding.seeded(f"{self._floats_at[each.key]}", is_signed, is_coarse)
+                for each in arrays
+            }
+            try:
+                case = self._made(base, fills, cause)
+            except MemoryError:
+                if not base.tells:
+                    raise
+                self.constant |= {each.name for each in arrays if is_constant(each.data)} - self._written
+                return best
+            if case and (best is None or case.finite_share > best.finite_share):
+                best = case
+            if best and best.finite_share == 1:
+                break
+        return best
+
+    @lazy
+    def _floats_at(self) -> dict[int, int]:
+        return {each.key: at for at, each in enumerate(self._floats)}
+
+    def _made(self, base: Case, more: Mapping[int, Fill], cause: str) -> Case | None:
+        """None if what sets the standard refuses such data."""
+        fills = {**base.fills, **{key: (*base.fills.get(key, ()), fill) for key, fill in more.items()}}
+        with memory_errors(), np.errstate(all="ignore"):
+            contents = self._stage.altered({key: _in_turn(steps) for key, steps in fills.items()})
+            try:
+                return Case(fills, contents, self._truth(contents), cause)
+            except DeviceSpoilt:
+                raise
+            except (Failed, ReferenceFailed):
+                return None
+
+    def _kept(self, case: Case, name: str, make: Callable[[], Case | None]) -> Case | None:
+        if name in case.derived:
+            return case.derived[name]
+        made = make() if self._floats else None
+        if sum(each.data.nbytes for each in self._stage.arrays) <= _MOST_KEPT_BYTES:
+            case.derived[name] = made
+        return made
+
+
+def _in_turn(steps: tuple[Fill, ...]) -> Fill:
+    def fill(target: Any) -> None:
+        for step in steps:
+            step(target)
+
+    return fill

@@ -1,0 +1,237 @@
+"""Decides whether a candidate's results are right. It is the same for a search and for a later check."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from tunewell.backends.protocol import Call
+from tunewell.check.callbacks import SMALL_INPUT, ask_check, ask_reference
+from tunewell.check.cases import RETURN, Case, Cases, Untelling
+from tunewell.check.closeness import precision_of
+from tunewell.check.expected import Expected, Mismatch
+from tunewell.check.standard import Standard
+from tunewell.check.values import dtype_of
+from tunewell.measure.bench import Bench, memory_errors
+from tunewell.measure.executors import Candidate
+from tunewell.measure.isolation import DeviceSpoilt, Failed
+
+
+class Peers(Protocol):
+    """Other configs of the call, which are built only if the judge asks for them."""
+
+    def default(self) -> Candidate | None: ...
+
+    def extremes(self) -> Iterable[Candidate]:
+        """Those with the smallest and the largest tiles. One of them is likely to do all the work."""
+
+
+class Judge:
+    """Its methods raise `Failed` for a wrong candidate, and `Untelling` if no candidate could be wrong."""
+
+    def __init__(self, standard: Standard, call: Call, bench: Bench, peers: Peers) -> None:
+        self._standard, self._call, self._bench, self._peers = standard, call, bench, peers
+        dtypes = [str(dtype_of(each.data)) for each in bench.stage.arrays]
+        self._precision = precision_of(standard.tolerance, dtypes, standard.is_lenient)
+        self._compares = standard.against in ("reference", "default")
+        self._cases: Cases | None = None
+        self._has_asked_peers = False
+        # With no reference, the first candidate that runs sets the standard, until another does more work.
+        self.trusted: Candidate | None = None
+        if standard.reference:
+            with memory_errors():
+                self._learn(self._truth(None))
+
+    @property
+    def needs_baseline(self) -> bool:
+        return self._standard.against == "default" and self.trusted is None
+
+    @property
+    def constant(self) -> list[str]:
+        """The arrays on which the check says nothing about data that varies."""
+        return sorted(self._cases.constant & self._call.arrays.keys()) if self._cases else []
+
+    def look(self, candidate: Candidate) -> None:
+        """What every candidate must pass."""
+        with memory_errors():
+            if self._cases is None:
+                self._start_with(candidate)
+            else:
+                self._examine(candidate, self._cases.for_everyone())
+
+    def confirm(self, candidate: Candidate, again: bool) -> None:
+        """What one must pass besides, before it is used. With `again`, it runs at least once more."""
+        with memory_errors():
+            if self._cases is None:  # Nothing is compared, so it only has to run.
+                if again:
+                    self._start_with(candidate)
+                return
+            if self._standard.is_lenient and self._leaves_unwritten():
+                self._ask_peers()
+            done = self._cases.for_everyone()
+            self._examine(
+                candidate, [each for each in self._cases.seeded if each not in done] or done[-1:] * again
+            )
+
+    def passes_shifted(self, candidate: Candidate, shift: int) -> bool:
+        """Whether a compiled candidate is also right with every array moved by so many bytes."""
+        case = self._cases.for_everyone()[-1] if self._cases else Case({}, None, {})
+        try:
+            with self._results(candidate, case, shift) as results:
+                return self._mismatch(case, results) is None
+        except Failed:
+            return False
+
+    def _start_with(self, candidate: Candidate) -> None:
+        with self._results(candidate, Case({}, None, {})) as results:
+            if self._standard.check is False:
+                return
+            expected = self._expected(results, self._outputs(), None)
+        self.trusted = candidate
+        cases = self._learn(expected)
+        if not self._compares:
+            self._examine(candidate, cases.for_everyone()[1:])
+
+    def _learn(self, expected: dict[str, Expected]) -> Cases:
+        own = Case({}, None, expected)
+        self._cases = Cases(self._standard, self._call, self._bench.stage, self._truth, own)
+        try:
+            self._cases.require_telling()
+        except Untelling:
+            # A config whose tile is larger than the work may do nothing, where others do it all.
+            trusted = self.trusted
+            if self._standard.against == "default" and all(each.size for each in self._call.arrays.values()):
+                self._ask_peers()
+            if self.trusted is trusted:
+                raise
+        return self._cases
+
+    def _examine(self, candidate: Candidate, cases: list[Case]) -> None:
+        assert self._cases is not None
+        if candidate is self.trusted and self._standard.is_lenient:
+            # It may differ from itself, as by the order of atomics, and is still the best there is.
+            cases = [Case({}, None, {})] if cases else []
+        for case in cases:
+            try:
+                self._examine_on(candidate, case)
+            except DeviceSpoilt:
+                raise
+            except Failed as failure:
+                if failure.status != "starved" and case.is_optional and self._default_fails(candidate, case):
+                    self._cases.seeded.remove(case)
+                    self._cases.require_telling()
+                elif not isinstance(failure.__cause__, Mismatch) or not self._is_excused(candidate):
+                    raise
+                else:
+                    return
+
+    def _examine_on(self, candidate: Candidate, case: Case) -> None:
+        with self._results(candidate, case) as results:
+            if (mismatch := self._mismatch(case, results)) is None:
+                return
+            from tunewell.check import rounding  # Most checks never need it.
+
+            errors = rounding.errors_in(case, results) if self._standard.allows_rounding else None
+        assert self._cases is not None
+        try:
+            with np.errstate(all="ignore"):
+                if errors and rounding.is_rounding(
+                    self._cases, case, errors, lambda each: self._results(candidate, each, asks=False)
+                ):
+                    return
+        except MemoryError:
+            raise Failed(
+                "starved", "there was no memory to tell whether its error is only rounding"
+            ) from None
+        raise Failed("wrong_result", mismatch.reason + case.cause, mismatch.detail + case.cause) from mismatch
+
+    def _default_fails(self, candidate: Candidate, case: Case) -> bool:
+        if (default := self._peers.default()) is None:
+            return False
+        if default is not candidate:
+            try:
+                self._examine_on(default, case)
+            except Failed:
+                return True
+            case.is_optional = False
+        return default is candidate
+
+    def _is_excused(self, candidate: Candidate) -> bool:
+        """Whether it differs from the trusted config by how much it writes, and is not at fault."""
+        is_lenient = self._standard.is_lenient
+        if self._standard.against != "default" or not (is_lenient or self._leaves_unwritten()):
+            return False
+        from tunewell.check.amounts import Amounts  # Most checks never need it.
+
+        def has_more_programs() -> bool:
+            assert self._call.launching is not None and self.trusted is not None
+            ours, theirs = (
+                self._call.launching.programs(each.variant, self._call) for each in (candidate, self.trusted)
+            )
+            return ours is None or theirs is None or ours > theirs
+
+        assert self._cases is not None
+        with np.errstate(all="ignore"):
+            amounts = Amounts(self._cases, self._call, lambda case: self._results(candidate, case))
+            if is_lenient and amounts.are_partial_sums():
+                return True
+            if not amounts.candidate_does_more(is_lenient, has_more_programs):
+                return False
+        self._start_with(candidate)
+        return True
+
+    def _leaves_unwritten(self) -> bool:
+        assert self._cases is not None
+        expected = self._cases.richest().expected
+        return any(each.numbers and each.numbers.changed < each.numbers.size for each in expected.values())
+
+    def _ask_peers(self) -> None:
+        """One that does more than the trusted config takes its place."""
+        if self._has_asked_peers:
+            return
+        self._has_asked_peers = True
+        for peer in self._peers.extremes():
+            try:
+                if peer is not self.trusted:
+                    self._is_excused(peer)
+            except DeviceSpoilt:
+                raise
+            except Failed:
+                continue
+
+    @contextlib.contextmanager
+    def _results(
+        self, candidate: Candidate, case: Case, shift: int = 0, asks: bool = True
+    ) -> Iterator[Mapping[str, Any]]:
+        stage = self._bench.stage
+        quietly = np.errstate(all="ignore") if case.fills else contextlib.nullcontext()
+        with quietly, self._bench.run(candidate, case.contents, shift) as ran:
+            yield {**(ran.arguments or stage.arguments()).named, RETURN: ran.result}
+            if asks and callable(check := self._standard.check):
+                ask_check(check, candidate.config, ran.arguments or stage.arguments(SMALL_INPUT))
+
+    def _mismatch(self, case: Case, results: Mapping[str, Any]) -> Mismatch | None:
+        for name, expected in case.expected.items() if self._compares else ():
+            if mismatch := expected.mismatch(results[name], "the result" if name == RETURN else name):
+                return mismatch
+        return None
+
+    def _truth(self, contents: Any) -> dict[str, Expected]:
+        if reference := self._standard.reference:
+            answer = ask_reference(reference, self._bench, contents, list(self._call.named))
+            return self._expected(answer, answer, contents)
+        assert self.trusted is not None
+        with self._results(self.trusted, Case({}, contents, {}), asks=False) as results:
+            return self._expected(results, self._outputs(), contents)
+
+    def _outputs(self) -> list[str]:
+        return [*self._bench.stage.outputs, RETURN]
+
+    def _expected(
+        self, results: Mapping[str, Any], names: Iterable[str], contents: Any
+    ) -> dict[str, Expected]:
+        before = self._bench.stage.before(contents)
+        return {name: Expected(results[name], self._precision, before.get(name)) for name in names}

@@ -1,0 +1,112 @@
+"""Floats to check on where the caller's would hide a fault: zeros, ones, NaN. Integers are never made up.
+
+Each function gives a `Fill`, which changes a copy of one array in place.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunewell.check.closeness import narrow_step
+from tunewell.check.values import dtype_of, is_packed, on_host, pieces, sample_of, values_of
+from tunewell.core.arrays import is_tensor
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Fill = Callable[[Any], None]
+
+_PERIOD = 10007  # Repeating a prime number of values is quick, and lines up with no axis.
+_SAMPLED = 512
+_MOSTLY = 0.9
+_BFLOAT16_STEPS = 128  # Between 1 and 2.
+
+
+def is_poor(array: Any) -> bool:
+    """Whether a float array is not finite, or so nearly constant that a wrong index would not show."""
+    ordered = np.sort(sample_of(array, _SAMPLED))
+    if len(ordered) <= 2:
+        return any(value in (0, 1) or not np.isfinite(value) for value in ordered)
+    distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
+    commonest = np.count_nonzero(ordered == ordered[len(ordered) // 2])
+    return bool(distinct <= 2 or commonest >= _MOSTLY * len(ordered) or not np.isfinite(ordered).all())
+
+
+def is_finite(array: Any) -> bool:
+    return all(bool((abs(piece) < math.inf).all()) for _, (piece,) in pieces(values_of(array)))
+
+
+def seeded(seed: str, is_signed: bool, is_coarse: bool = False) -> Fill:
+    """Sizes from 0.5 to 1.5, so that no term of a sum is too small to miss. Coarse ones fit in bfloat16."""
+
+    def fill(target: Any) -> None:
+        count, dtype = min(math.prod(target.shape), _PERIOD), str(dtype_of(target))
+        values = _drawn(seed, count, is_signed, is_coarse)
+        if dtype.startswith("complex"):
+            values = values + 1j * _drawn(seed + "j", count, is_signed, is_coarse)
+        elif is_packed(dtype):
+            import torch
+
+            target, values = target.view(torch.uint8), (_uniform(seed, count) * 256).astype(np.uint8)
+        _repeat_into(target, abs(values) if "e8m0" in dtype else values)
+
+    return fill
+
+
+def nudged(seed: str, share: float | None = None) -> Fill:
+    """Half of the values, at random, shrink by `share`: by default, by what rounding them could cost.
+
+    None grows, so each stays within whatever range the kernel needs.
+    """
+
+    def fill(target: Any) -> None:
+        if not is_packed(dtype := str(dtype_of(target))):
+            values, step = on_host(values_of(target)), share or _rounding_step(dtype)
+            factors = np.where(_uniform(seed, min(values.size, _PERIOD)) < 0.5, 1, 1 - step)
+            wide = np.result_type(values.dtype, np.float32)
+            _repeat_into(target, values.reshape(-1) * np.resize(factors.astype(wide), values.size))
+
+    return fill
+
+
+def negated(target: Any) -> None:
+    if not is_packed(dtype_of(target)):
+        _repeat_into(target, -on_host(values_of(target)).reshape(-1))
+
+
+def _rounding_step(dtype: str) -> float:
+    """Tensor cores round float32 operands to TF32 or bfloat16, but nothing may round a float64 so."""
+    if dtype in ("float64", "complex128", "float128"):
+        return 2.0**-40
+    return min(narrow_step(dtype), 0.5) or (2.0**-7 if dtype == "bfloat16" else 2.0**-8)
+
+
+def _drawn(seed: str, count: int, is_signed: bool, is_coarse: bool) -> NDArray[np.float64]:
+    values = _uniform(seed, count) + 0.5
+    if is_coarse:
+        values = np.round(values * _BFLOAT16_STEPS) / _BFLOAT16_STEPS
+    return np.where(_uniform(seed + "-", count) < 0.5, -values, values) if is_signed else values
+
+
+def _uniform(seed: str, count: int) -> NDArray[np.float64]:
+    """From 0 to 1. Importing `numpy.random` would take longer than a small check does."""
+    return np.frombuffer(hashlib.shake_128(seed.encode()).digest(4 * count), "<u4").astype(np.float64) / 2**32
+
+
+def _repeat_into(target: Any, values: NDArray[Any]) -> None:
+    if not (count := math.prod(target.shape)):
+        return
+    if is_tensor(target):
+        import torch
+
+        period = torch.from_numpy(values).to(target.dtype).to(target.device)
+        whole = period.repeat(-(-count // len(values)))[:count].view(target.shape)
+        distinct = tuple(slice(None if step else 1) for step in target.stride())  # It may be expanded.
+        target[distinct].copy_(whole[distinct])
+    else:
+        target[...] = np.resize(values.astype(target.dtype), target.shape)
