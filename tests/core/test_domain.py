@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tunewell as tw
 from tunewell.core.domain import ABSENT, Rivals, domain_of
 from tunewell.core.errors import Error
 from tunewell.core.space import Parameter, Space, outline_of

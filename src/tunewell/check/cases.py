@@ -23,6 +23,7 @@ from tunewell.measure.isolation import DeviceSpoilt, Failed
 from tunewell.measure.sandbox import Held, Sandbox
 
 RETURN = "return"
+_OUTPUT_SCALE = 4  # A seeded output then seldom equals, or cancels, what is made from seeded inputs.
 _MOST_KEPT_BYTES = 32 << 20  # Cases for telling rounding from a fault are many, so large ones are made anew.
 
 Fills = Mapping[int, tuple[Fill, ...]]  # What is done to each array, by its key, in order.
@@ -32,9 +33,9 @@ Truth = Callable[[Any], dict[str, Expected]]  # The right outputs for some conte
 class Untelling(Exception):
     """No config could fail a check on this call. `arrays` are the integer ones that made it so."""
 
-    def __init__(self, arrays: Iterable[str], is_empty: bool) -> None:
+    def __init__(self, arrays: Iterable[str]) -> None:
         super().__init__()
-        self.arrays, self.is_empty = frozenset(arrays), is_empty
+        self.arrays = frozenset(arrays)
 
 
 class ReferenceFailed(Error):
@@ -148,13 +149,12 @@ class Cases:
             return
         zeros = [each for each in call.named.values() if isinstance(each, numbers.Real) and not each]
         has_no_work = any(isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in zeros)
-        if is_empty := is_empty or has_no_work or not all(each.size for each in call.arrays.values()):
-            raise Untelling(self._constant_integers, is_empty)
+        has_no_work = has_no_work or not all(each.size for each in call.arrays.values())
         # Evidence from a float argument of 0 counts only for such calls, so that need not hold tuning up.
         is_scaled_to_nothing = any(isinstance(each, float | np.floating) for each in zeros)
         is_suspect = call.declared or self._constant_integers or self.richest().finite_share == 0
-        if is_suspect and not is_scaled_to_nothing:
-            raise Untelling(self._constant_integers, is_empty)
+        if has_no_work or (is_suspect and not is_scaled_to_nothing):
+            raise Untelling(self._constant_integers)
 
     def nudged(self, case: Case, number: int, share: float | None = None) -> Case | None:
         """`case` with all its floats moved a little, in another way for each `number`."""
@@ -205,7 +205,12 @@ class Cases:
         best, has_slack = None, self._standard.allows_rounding and not callable(self._standard.check)
         for is_signed in ((True, False) if has_slack else (False,)) if arrays else ():
             fills = {
-                each.key: seeding.seeded(f"{self._floats_at[each.key]}", is_signed, is_coarse)
+                each.key: seeding.seeded(
+                    f"{self._floats_at[each.key]}",
+                    is_signed,
+                    is_coarse,
+                    _OUTPUT_SCALE if each.name in self._written else 1,
+                )
                 for each in arrays
             }
             try:

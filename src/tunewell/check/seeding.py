@@ -41,14 +41,14 @@ def is_finite(array: Any) -> bool:
     return all(bool((abs(piece) < math.inf).all()) for _, (piece,) in pieces(values_of(array)))
 
 
-def seeded(seed: str, is_signed: bool, is_coarse: bool = False) -> Fill:
-    """Sizes from 0.5 to 1.5, so that no term of a sum is too small to miss. Coarse ones fit in bfloat16."""
+def seeded(seed: str, is_signed: bool, is_coarse: bool, scale: int) -> Fill:
+    """From 0.5 to 1.5 times `scale`, so no term of a sum is too small to miss. Coarse ones fit bfloat16."""
 
     def fill(target: Any) -> None:
         count, dtype = min(math.prod(target.shape), _PERIOD), str(dtype_of(target))
-        values = _drawn(seed, count, is_signed, is_coarse)
+        values = scale * _drawn(seed, count, is_signed, is_coarse)
         if dtype.startswith("complex"):
-            values = values + 1j * _drawn(seed + "j", count, is_signed, is_coarse)
+            values = values + 1j * scale * _drawn(seed + "j", count, is_signed, is_coarse)
         elif is_packed(dtype):
             import torch
 

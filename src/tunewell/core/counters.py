@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 from tunewell.core.forks import ForkSafeLock
@@ -15,6 +17,19 @@ _lock = ForkSafeLock()
 def count(counter: Counter) -> None:
     with _lock:
         _counts[counter] += 1
+
+
+@contextlib.contextmanager
+def counted(counter: Counter | None, unless: type[Exception]) -> Iterator[None]:
+    """Counts the block however it ends, but for that one error."""
+    try:
+        yield
+    except unless:
+        counter = None
+        raise
+    finally:
+        if counter:
+            count(counter)
 
 
 def stats() -> dict[str, int]:

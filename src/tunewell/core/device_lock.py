@@ -200,6 +200,6 @@ def compiling() -> contextlib.AbstractContextManager[None]:
     return _holding(alone=False)
 
 
-def timing(gpu: str | None = None) -> contextlib.AbstractContextManager[None]:
+def timing(gpu: str | None = None, alone: bool = True) -> contextlib.AbstractContextManager[None]:
     """Has the CPU to itself, or the GPU that has this name on this machine, such as its UUID."""
-    return _holding(alone=True, gpu=gpu)
+    return _holding(alone, gpu)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import numbers
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Variant
 from tunewell.check.evidence import Evidence, Finding, Verdict, evidence_in, verdict
@@ -38,11 +39,15 @@ class Trust(NamedTuple):
 
 
 class Checker(contextlib.ExitStack):
-    """For one call. Its checks share their copies of the arguments, which closing it frees."""
+    """For one call. Its checks share their copies of the arguments, which closing it frees.
 
-    def __init__(self, request: Request) -> None:
+    `will_run` is False for a command that only wants to know whether the problem is tuned.
+    """
+
+    def __init__(self, request: Request, will_run: bool = True) -> None:
         super().__init__()
         self._request, self._ledger = request, request.declaration.ledger
+        self._will_run = will_run
         self._trials: Trials | None = None
         self._has_read_checks = False
         self._failed_checks = 0
@@ -71,8 +76,10 @@ class Checker(contextlib.ExitStack):
         scope, sizes = request.scope(member, variant), request.sizes_to_check(member)
         finding = functools.partial(self._finding, offer, point, lookup, scope)
         # No digest sees all that a Python function runs, so its evidence counts once it has passed here.
-        is_unseen = member.program.sensitivity.is_opaque and (
-            (canonical(plain(config)), scope) not in self._ledger.run_here
+        is_unseen = (
+            self._will_run
+            and member.program.sensitivity.is_opaque
+            and ((canonical(plain(config)), scope) not in self._ledger.run_here)
         )
         found = finding(sizes)
         if found.verdict is Verdict.CHECK_FIRST or (found.verdict is Verdict.TRUSTED and is_unseen):
@@ -97,7 +104,7 @@ class Checker(contextlib.ExitStack):
         )
         return found.verdict is Verdict.WRONG
 
-    def give_up(self, cause: Untelling | MemoryError | Error) -> None:
+    def give_up(self, cause: Untelling | MemoryError | Error | None) -> None:
         """No check can be made on this call."""
         request, self.is_stuck = self._request, True
         self.close()
@@ -109,10 +116,11 @@ class Checker(contextlib.ExitStack):
                 f"No config of {request} can be checked, so only one that needs no check runs. "
                 f"{getattr(cause, 'summary', cause)}",
             )
-        else:
+        elif cause:
             self._stays_stuck = _is_settled_by_sizes(request)
             self._stuck_on = frozenset() if self._stays_stuck else cause.arrays
-            if request.call.declared and not (cause.is_empty or cause.arrays):
+            arrays = request.call.arrays.values()
+            if request.call.declared and not cause.arrays and all(each.size for each in arrays):
                 warn_once(
                     ("vacuous", request.name),
                     f"No config of {request} changes any output ({', '.join(request.call.declared)}), so "
@@ -173,6 +181,9 @@ class Checker(contextlib.ExitStack):
             trials = self._prepared(lookup)
             trials.verify([point])
             trials.confirm(point, again=False)
+            if self._is_the_calls_fault(trials, point):
+                self.give_up(None)  # The default will run, and raise the error that the caller needs to see.
+                return None
         except TuningError:
             raise
         except (Untelling, MemoryError, Error) as cause:
@@ -197,6 +208,22 @@ class Checker(contextlib.ExitStack):
             "config runs for such calls. Correct the kernel, or say in `where` what this config needs.",
         )
         return Finding(Verdict.WRONG)
+
+    def _is_the_calls_fault(self, trials: Trials, point: Point) -> bool:
+        """Whether no config can run these arguments, which then say nothing against this one."""
+
+        def cannot_run(point: Point) -> bool:
+            return point in trials.results and trials.results[point].status in (
+                "launch_error",
+                "crash",
+                "timeout",
+            )
+
+        if not cannot_run(point) or trials.baseline is not None:
+            return False
+        if (default := self._request.default) not in trials.results:
+            trials.verify([default])
+        return cannot_run(default)
 
     def _prepared(self, lookup: Lookup) -> Trials:
         from tunewell.runtime.trials import Trials
@@ -251,7 +278,9 @@ def _is_settled_by_sizes(request: Request) -> bool:
     call, sensitivity = request.call, request.declaration.sensitivity
     if sensitivity.sees_extents and not all(each.size for each in call.arrays.values()):
         return True
-    has_nan = any(isinstance(each, numbers.Real) and not abs(each) < math.inf for each in call.named.values())
+    has_nan = any(
+        isinstance(each, float | np.floating) and not math.isfinite(each) for each in call.named.values()
+    )
     return not (sensitivity.is_opaque or call.launching or has_nan) and all(
         each.is_float for each in call.arrays.values()
     )

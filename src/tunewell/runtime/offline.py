@@ -50,7 +50,7 @@ def modes_of(problem: Problem) -> Iterator[None]:
 
 def decide(request: Request) -> Decided:
     measure_peaks(request)
-    offer = Resolution(request).choose().offer
+    offer = Resolution(request, will_run=False).choose().offer
     if offer.decision is None or offer.origin not in ("stored", "tuned"):
         raise TuningError(
             f"{request} could not be tuned, since no config could be checked on it. It needs memory for "

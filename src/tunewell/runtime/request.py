@@ -54,11 +54,13 @@ class Request:
         if self.accelerator:
             self.accelerator.interface.synchronize(self.accelerator.place.index)
 
-    def timing(self) -> AbstractContextManager[None]:
-        """Holds the device that this call runs on."""
+    def timing(self, alone: bool = True) -> AbstractContextManager[None]:
+        """Holds the device that this call runs on. A check that times nothing can share it with others."""
         from tunewell.core.device_lock import timing
 
-        return timing(self.accelerator.identity if self.accelerator else getattr(self.program, "gpu", None))
+        return timing(
+            self.accelerator.identity if self.accelerator else getattr(self.program, "gpu", None), alone
+        )
 
     def probes(self) -> Probes:
         return Probes(0, _no_peaks) if self.accelerator else self.program.probes()

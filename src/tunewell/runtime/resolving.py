@@ -27,13 +27,13 @@ _retuned: set[tuple[str, object]] = set()
 class Resolution:
     """`lookup` is what is known of the problem. It is replaced whenever the databases may have changed."""
 
-    def __init__(self, request: Request, lookup: Lookup | None = None) -> None:
+    def __init__(self, request: Request, lookup: Lookup | None = None, will_run: bool = True) -> None:
         self.request, self.lookup = request, lookup or Lookup(request)
         self.searched = False
         self._measured: Sequence[Measurement] | None = None
         self._details: Mapping[str, str] = {}  # Of this search's failures, by config.
         self._failures: list[Error] = []
-        self._checker = Checker(request)
+        self._checker = Checker(request, will_run)
 
     def choose(self) -> Choice:
         with self._checker as checker:

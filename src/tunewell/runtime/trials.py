@@ -12,10 +12,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT
+from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
 from tunewell.check.judge import Judge
 from tunewell.check.kinds import own_tiles, shifted
-from tunewell.core.counters import count
+from tunewell.core.counters import counted
 from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, NoCompiler, Starved, TuningError
 from tunewell.core.host import host_device
@@ -103,9 +104,10 @@ class Trials(contextlib.ExitStack):
         """Check and time a candidate that is built. The caller holds the device."""
         started = time.monotonic()
         if not self._is_twin(point):
-            has_passed = self._examine(point, self.judge.look)
-            if isinstance(self._candidates[point], Candidate):
-                count("trials")
+            with counted(
+                "trials" if isinstance(self._candidates[point], Candidate) else None, unless=Untelling
+            ):
+                has_passed = self._examine(point, self.judge.look)
             measured = self._first_look(point) if has_passed else None
             if measured:
                 self.least_ms[point] = measured.least_ms
@@ -122,12 +124,14 @@ class Trials(contextlib.ExitStack):
         """Check those that this process has not run yet, without timing them."""
         self.build(points := [point for point in points if point not in self._checked])
         for point in points:
-            self._examine(point, self.judge.look)
+            with self._request.timing(alone=self._is_search):
+                self._examine(point, self.judge.look)
 
     def confirm(self, point: Point, again: bool) -> None:
         """Give one that has passed the checks that only a config which is about to be used gets."""
         if self.has_passed(point):
-            self._examine(point, lambda candidate: self.judge.confirm(candidate, again))
+            with self._request.timing(alone=self._is_search):
+                self._examine(point, lambda candidate: self.judge.confirm(candidate, again))
 
     def evidence(self, point: Point) -> Evidence:
         """What a config that has been confirmed, or has failed, showed."""
@@ -138,14 +142,16 @@ class Trials(contextlib.ExitStack):
         if has_passed:
             request.declaration.ledger.run_here.add((candidate.text, scope))
         # NumPy aligns arrays by chance. Where it is cheap, all those chances are covered at once.
-        is_cheap = self.bench.pace_of(candidate) <= _MOST_SHIFTED_MS and (
-            sum(each.data.nbytes for each in self.bench.stage.arrays) <= _MOST_SHIFTED_BYTES
+        is_cheap = (
+            has_passed
+            and self.bench.pace_of(candidate) <= _MOST_SHIFTED_MS
+            and (sum(each.data.nbytes for each in self.bench.stage.arrays) <= _MOST_SHIFTED_BYTES)
         )
         widest = member.program.sensitivity.alignment
-        for shift in range(ORDINARY_ALIGNMENT, widest, ORDINARY_ALIGNMENT) if has_passed and is_cheap else ():
+        for shift in range(ORDINARY_ALIGNMENT, widest, ORDINARY_ALIGNMENT) if is_cheap else ():
             more = shifted(sizes, request.calls[member], shift, widest)
-            if more != sizes and self.judge.passes_shifted(candidate, shift):
-                sizes = more
+            with request.timing(alone=self._is_search):
+                sizes = more if more != sizes and self.judge.passes_shifted(candidate, shift) else sizes
         constant = self.judge.constant if has_passed else []
         return Evidence(plain(candidate.config), scope, sizes, has_passed, timestamp(), constant)
 

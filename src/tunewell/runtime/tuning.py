@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
-from tunewell.core.counters import count
+from tunewell.core.counters import counted
 from tunewell.core.domain import SOLVER, Point, Rivals
 from tunewell.core.records import Measurement, StoredDecision, latest, sizes_in, timestamp
 from tunewell.core.values import canonical, plain
@@ -49,36 +49,23 @@ def search(request: Request, lookup: Lookup, afresh: bool) -> Outcome:
     Raises `Untelling` if no config could fail a check on this call. That counts as no search.
     """
     request.default  # noqa: B018 - an empty space is reported before any work
-    is_counted = True
-    try:
-        with Trials(request) as trials, Progress(request) as progress:
-            return _searched(
-                request, _Search(request, lookup, trials, progress, afresh), trials, progress, afresh
-            )
-    except Untelling:
-        is_counted = False
-        raise
-    finally:
-        if is_counted:
-            count("searches")
-
-
-def _searched(request: Request, run: _Search, trials: Trials, progress: Progress, afresh: bool) -> Outcome:
-    run.explore()
-    verdicts.require_agreement(request, trials)
-    decision = run.decide(*run.finals())
-    verdicts.warn_of_left_out(request, trials)
-    warn_of_idle_hints(request, trials)
-    trials.save()
-    store = request.catalog.store
-    # A config that lacked memory gets one more chance, in the next process.
-    is_cut_short = any(each.status == "starved" for each in trials.unrecorded.values())
-    standing = (
-        store.hold(decision)
-        if is_cut_short and not (run.has_resumed or afresh)
-        else store.publish(decision, supersede=afresh)
-    )
-    progress.finish(decision)
+    with counted("searches", unless=Untelling), Trials(request) as trials, Progress(request) as progress:
+        run = _Search(request, lookup, trials, progress, afresh)
+        run.explore()
+        verdicts.require_agreement(request, trials)
+        decision = run.decide(*run.finals())
+        verdicts.warn_of_left_out(request, trials)
+        warn_of_idle_hints(request, trials)
+        trials.save()
+        store = request.catalog.store
+        # A config that lacked memory gets one more chance, in the next process.
+        is_cut_short = any(each.status == "starved" for each in trials.unrecorded.values())
+        standing = (
+            store.hold(decision)
+            if is_cut_short and not (run.has_resumed or afresh)
+            else store.publish(decision, supersede=afresh)
+        )
+        progress.finish(decision)
     return Outcome(decision, standing, list(trials.results.values()), trials.details)
 
 
@@ -212,8 +199,7 @@ class _Search:
                     rank[twin] = min(rank[twin], (point != default, point))
             if (winner := self._race(sorted(rank, key=rank.__getitem__))) is not None:
                 # A race between threads, or state that is kept between calls, may only show now.
-                with self._request.timing():
-                    trials.confirm(winner, again=True)
+                trials.confirm(winner, again=True)
                 if trials.has_passed(winner):
                     trials.uphold_disagreements()
                     return rank[winner][1], trials.evidence(winner)
@@ -233,9 +219,7 @@ class _Search:
         trials = self._trials
         spare_ms = 1e3 * max(0.02, trials.seconds_measuring / 8)
         race = Race({point: trials.least_ms[point] for point in points}, spare_ms)
-        trials.build(entrants := race.field)
-        with self._request.timing():
-            trials.verify(entrants)
+        trials.verify(entrants := race.field)
         if not all(map(trials.has_passed, entrants)):
             return None
         race.run(trials.time_round, functools.partial(self._has_time, time.monotonic()))

@@ -92,7 +92,7 @@ class Launcher(Tunable):
     def _warm_launch(self) -> Callable[..., Any]:
         keys, find, miss, gpu = self._keys, self._table.get, self._miss, self._current_gpu
         attributes, kernel, names = self._tuner.__dict__, self._tuner.fn, self._tuner.arg_names
-        grids = self._declaration.kinds.of("(grid)")
+        grids = self._grids = self._declaration.kinds.of("(grid)")
 
         def run(given: Any, /, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
             """Its first argument is bound: to the grid by `kernel[grid]`, and to `_BY_KEYWORD` in `run`."""
@@ -104,7 +104,7 @@ class Launcher(Tunable):
                 key: Hashable = (
                     keys[0].read(args, kwargs),
                     type(grid) is tuple and grids[grid],
-                    (gpu and gpu[0]()) or 0,
+                    gpu[0]() if gpu else 0,
                 )
                 entry = find(key)
             except UNREADABLE:
@@ -127,7 +127,7 @@ class Launcher(Tunable):
     def _watch(self) -> Watch:
         tuner, declaration = self._tuner, self._declaration
         if len(tuner._declared) == 1:
-            return Watch()
+            return Watch(frozenset(declaration.keying.names))  # Nothing is chosen, so no size matters.
         watch = declaration.watch()
         # A pruner sees each actual value of the key, and a pin names one.
         if tuner.early_config_prune or tuner.perf_model or tuner.cache.has_pins():
@@ -162,6 +162,10 @@ class Launcher(Tunable):
         entry = config, config.all_kwargs() | {"warmup": False}
         if key is None or (choice and not choice.is_lasting):
             return entry
+        # Choosing may have brought new tiles or found other GPUs, which change the key.
+        own = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        grid, gpu = kwargs["grid"], self._current_gpu
+        key = self._keys[0].read(args, own), type(grid) is tuple and self._grids[grid], gpu[0]() if gpu else 0
         if choice and choice.doubt:
             self._doubts.note(key, entry, choice.doubt)
             return entry

@@ -4,7 +4,6 @@ import copy
 import json
 import math
 import threading
-import warnings
 
 import pytest
 import torch
@@ -164,22 +163,6 @@ def test_descriptors_whose_block_a_hook_sets():
     assert x.eq(1).all() and all(math.isfinite(times[0]) for times in kernel.configs_timings.values())
 
 
-def test_where_most_disagree_it_warns_once_tunes_unchecked_and_records_that(home):
-    clock, x = Clock(), randn(200)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for n in 200, 150, 200:
-            kernel = autotune(blocks(), ["n"], do_bench=clock)(kernels.partial_sums)
-            kernel[clock.over(n)](x, out := zeros(16), n)
-            assert kernel.best_config.kwargs == {"BLOCK": 64}
-    assert out.sum().item() == pytest.approx(x.sum().item(), abs=1e-3)
-    assert ["no check" in str(each.message) for each in caught if "Tunewell" in each.category.__name__] == [
-        True
-    ]
-    assert [each.notes["checked"] for each in open_database(home).decisions()] == ["nothing"] * 2
-    assert not hasattr(kernel, "bench_time") and "wrong_result" not in statuses(home).values()
-
-
 def test_an_explicit_reference_or_tolerance_is_strict():
     for keywords in {"reference": lambda x, out, n: {"out": out + 9}}, {"check": tw.Tolerance(1e-3)}:
         with pytest.raises(tw.TuningError):
@@ -335,13 +318,6 @@ def test_configs_that_are_edited_by_a_pruner_or_before_the_first_call():
     (edited := adder(clock)).configs[0].kwargs["BLOCK"] = 128
     clock.times[128] = 0.5
     assert added(edited, clock) == 128 and copy.deepcopy(edited) is edited
-
-
-def test_an_even_split_keeps_the_first_and_warns():
-    kernel = autotune(blocks(16, 64), ["n"])(kernels.partial_sums)
-    with pytest.warns(UserWarning, match="1 of 2 configs .* are left out"):
-        kernel[over(200)](randn(200), zeros(16), 200)
-    assert kernel.best_config.kwargs == {"BLOCK": 16}
 
 
 @triton.jit
