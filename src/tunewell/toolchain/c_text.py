@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterable
+
+from tunewell.core.text import decoded
 
 _TOKEN = re.compile(
     r"""(?P<literal>
@@ -22,11 +23,7 @@ _PUNCTUATION = frozenset(",;[]{})")
 
 def decode(data: bytes) -> str:
     """A file's text, however an editor saved it. Bytes that are not UTF-8 reach the compiler unchanged."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        text = data.decode("utf-8-sig", "surrogateescape")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decoded(data, verbatim=True).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def bare(text: str) -> str:
