@@ -75,8 +75,7 @@ class Headers:
         for path in paths:
             if (real := os.path.realpath(path)) not in self.texts and (data := _read(path)) is not None:
                 _require_few(len(self.texts))
-                is_text = b"\0" not in data or data.startswith((b"\xff\xfe", b"\xfe\xff"))
-                self.texts[real] = decode(data) if is_text else digest(data)
+                self.texts[real] = digest(data) if "\0" in (text := decode(data)) else text
                 self.bare_texts[real] = bare(self.texts[real])
                 self.names[real] = os.path.basename(name) if os.path.isabs(name) else name
                 self._waiting.append((self.bare_texts[real], os.path.dirname(path)))
