@@ -11,17 +11,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.errors import FormatError, NewerFormat
+from tunewell.core.errors import Error, FormatError, NewerFormat
 from tunewell.core.host import cpu_features
 from tunewell.core.notices import warn_once
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import canonical
+from tunewell.formats.compression import ALWAYS_ALLOWED_BYTES, MOST_EXPANSION
 from tunewell.store.json_file import decode_database, encode_database
+from tunewell.store.json_text import JsonText
+from tunewell.store.whole_file import within_memory
 from tunewell.toolchain.binaries import Binary
 
 FORMAT, VERSION = "tunewell-bundle", 1
 MANIFEST, DATABASE = "manifest.json", "database.json"
 LARGEST_MEMBER = 512 << 20
+MOST_SELECTORS = 1000
+# A value takes far more memory than its text, so a JSON member has a limit on its values too.
+_MOST_VALUES_A_BYTE = 12
+_ALWAYS_ALLOWED_VALUES = 2_000_000
 
 _REMEDY = "Copy the bundle again, or make it again with `tunewell bundle`."
 
@@ -31,13 +38,15 @@ class Bundle:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        manifest = self._manifest()
+        with within_memory(path):
+            manifest = self._manifest()
         self._checksums: dict[str, str] = manifest["sha256"]
         self._binaries: dict[str, list[dict[str, Any]]] = {}
         for about in manifest["binaries"]:
             self._binaries.setdefault(about["variant"], []).append(about)
         self.selectors: list[str] = manifest["selectors"]
-        self._records = decode_database(self.member(DATABASE), f"{path}: {DATABASE}")
+        with within_memory(path):
+            self._records = decode_database(self.member(DATABASE), f"{path}: {DATABASE}")
         self.decisions, self.measurements = self._records.decisions, self._records.measurements
 
     def binary(self, variant: str) -> Binary | None:
@@ -62,17 +71,18 @@ class Bundle:
     def verify(self) -> None:
         """Check every member."""
         with self._archive() as archive:
-            names = archive.namelist()
-        for name in [
-            *self._checksums,
-            *(name for name in names if name != MANIFEST and not name.endswith("/")),
-        ]:
-            self.member(name)
+            names = [name for name in archive.namelist() if name != MANIFEST and not name.endswith("/")]
+            for name in dict.fromkeys([*self._checksums, *names]):
+                self._checked(archive, name)
 
     def member(self, name: str) -> bytes:
+        with self._archive() as archive:
+            return self._checked(archive, name)
+
+    def _checked(self, archive: zipfile.ZipFile, name: str) -> bytes:
         if name not in self._checksums:
             raise FormatError(f"{self.path}: {name!r} is not in its manifest. {_REMEDY}")
-        data = self._read(name)
+        data = self._read(archive, name)
         if hashlib.sha256(data).hexdigest() != self._checksums[name]:
             raise FormatError(f"{self.path}: {name} does not match its checksum. {_REMEDY}")
         return data
@@ -83,8 +93,12 @@ class Bundle:
         )
 
     def _manifest(self) -> dict[str, Any]:
+        with self._archive() as archive:
+            size = sum(each.file_size for each in archive.infolist())
+            self._require_within_limits("its content", _expansion(size, self.path.stat().st_size))
+            data = self._read(archive, MANIFEST)
         try:
-            manifest = json.loads(self._read(MANIFEST))
+            manifest = JsonText(data, f"{self.path}: {MANIFEST}").parse()
             if (
                 manifest["format"] != FORMAT
                 or type(manifest["version"]) is not int
@@ -102,9 +116,11 @@ class Bundle:
                 for about in manifest["binaries"]
                 for text in (about["variant"], about["member"], *about["needs"])
             ]
+            if len(manifest["selectors"]) > MOST_SELECTORS:
+                raise ValueError(f"it is over the limit of {MOST_SELECTORS} selectors")
             if not all(type(text) is str for text in texts):
                 raise ValueError("a name or checksum is not text")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as cause:
+        except (ValueError, TypeError, KeyError, AttributeError) as cause:
             raise FormatError(
                 f"{self.path}: {MANIFEST} is not that of a tunewell bundle ({cause!r}). {_REMEDY}"
             ) from None
@@ -119,21 +135,45 @@ class Bundle:
                 f"{self.path}: is cut short, or is not a zip file ({cause}). {_REMEDY}"
             ) from None
 
-    def _read(self, name: str) -> bytes:
-        with self._archive() as archive:
-            try:
-                if archive.getinfo(name).file_size > LARGEST_MEMBER:
-                    raise FormatError(
-                        f"{self.path}: {name} is over {LARGEST_MEMBER >> 20} MiB, the most for a member."
-                    )
-                with archive.open(name) as member:
-                    return member.read(archive.getinfo(name).file_size + 1)
-            except KeyError:
-                raise FormatError(
-                    f"{self.path}: has no {name}, so it is not a whole tunewell bundle. {_REMEDY}"
-                ) from None
-            except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as cause:
-                raise FormatError(f"{self.path}: {name} is damaged ({cause}). {_REMEDY}") from None
+    def _read(self, archive: zipfile.ZipFile, name: str) -> bytes:
+        try:
+            info = archive.getinfo(name)
+            packed = min(info.compress_size, self.path.stat().st_size)  # A header may claim any size.
+            self._require_within_limits(name, _excess_of_member(info, packed))
+            with within_memory(f"{self.path}: {name}"), archive.open(name) as member:
+                data = member.read(info.file_size + 1)
+        except KeyError:
+            raise FormatError(
+                f"{self.path}: has no {name}, so it is not a whole tunewell bundle. {_REMEDY}"
+            ) from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as cause:
+            raise FormatError(f"{self.path}: {name} is damaged ({cause}). {_REMEDY}") from None
+        self._require_within_limits(name, _excess_of_values(name, data, packed))
+        return data
+
+    def _require_within_limits(self, subject: str, excess: str) -> None:
+        if excess:
+            raise FormatError(f"{self.path}: {subject} {excess}. {_REMEDY}")
+
+
+def _expansion(size: int, packed: int) -> str:
+    is_over = size > max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed)
+    return f"expands over {MOST_EXPANSION} times, which is the limit" if is_over else ""
+
+
+def _excess_of_member(info: zipfile.ZipInfo, packed: int) -> str:
+    if info.file_size > LARGEST_MEMBER:
+        return f"is over the limit of {LARGEST_MEMBER >> 20} MiB for a member"
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return "is not packed with deflate, the only method whose expansion can be held to a limit"
+    return _expansion(info.file_size, packed)
+
+
+def _excess_of_values(name: str, data: bytes, packed: int) -> str:
+    most = max(_ALWAYS_ALLOWED_VALUES, _MOST_VALUES_A_BYTE * packed)
+    if name in (MANIFEST, DATABASE) and len(data) > most and sum(map(data.count, b",[{")) > most:
+        return f"expands to over {_MOST_VALUES_A_BYTE} values for each of its bytes, which is the limit"
+    return ""
 
 
 def pack(
@@ -161,10 +201,31 @@ def pack(
         "selectors": list(models),
     }
     members[MANIFEST] = json.dumps(manifest, indent=1, sort_keys=True).encode() + b"\n"
+    if len(models) > MOST_SELECTORS:
+        raise Error(f"A bundle is limited to {MOST_SELECTORS} selectors. Make several, each with --kernel.")
+    if max(map(len, members.values())) > LARGEST_MEMBER:
+        raise Error(
+            f"A bundle's member is limited to {LARGEST_MEMBER >> 20} MiB. Make several, each with --kernel."
+        )
+    packed = _zipped(members, zipfile.ZIP_DEFLATED)
+    # Contents that shrink so far that a reader would refuse them, such as a large table of zeros.
+    return _zipped(members, zipfile.ZIP_STORED) if _shrank_too_far(members, packed) else packed
+
+
+def _zipped(members: Mapping[str, bytes], method: int) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name in sorted(members):
             info = zipfile.ZipInfo(name)  # Dated 1980, like every other.
             info.external_attr = 0o100644 << 16
-            archive.writestr(info, members[name], zipfile.ZIP_DEFLATED)
+            archive.writestr(info, members[name], method)
     return file.getvalue()
+
+
+def _shrank_too_far(members: Mapping[str, bytes], packed: bytes) -> bool:
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        return bool(_expansion(sum(map(len, members.values())), len(packed))) or any(
+            _expansion(each.file_size, each.compress_size)
+            or _excess_of_values(each.filename, members[each.filename], each.compress_size)
+            for each in archive.infolist()
+        )

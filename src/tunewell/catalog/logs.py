@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import FormatError
+from tunewell.core.text import encoding_of
+from tunewell.formats.compression import pieces_of
+from tunewell.store.codec import Report
+from tunewell.store.json_text import TooDeep
 
 MARK = "tunewell_miss"
 LONGEST_LINE = 1 << 20
@@ -16,48 +22,71 @@ LONGEST_LINE = 1 << 20
 _FIELD = MARK + r'\\*"+\s*:'
 _MOST_FALSE_STARTS = 200
 _DEEPEST_QUOTING = 3
+_DEEPEST_WRAPPING = 4  # How many objects that are too long to hold may stand round an indented miss.
+
+_Line = tuple[int, str]
 
 
-def marked_entries(path: Path) -> Iterator[tuple[int, int, Iterator[dict[str, Any]]]]:
-    """For each entry with the mark: its line, how many objects it seems to hold, and those that are whole."""
-    for number, entry in _entries(_lines(path)):
+def marked_entries(path: Path, report: Report) -> Iterator[tuple[int, int, Iterator[dict[str, Any]]]]:
+    """For each entry with the mark: its line, how many objects it seems to hold, and those that are whole.
+
+    `report` hears of the lines that are too long. The objects may end in `TooDeep`.
+    """
+    for number, entry in _entries(_lines(path, report)):
         if MARK in entry and (expected := len(re.findall(_FIELD, entry))):
             yield number, expected, _objects(entry, 0)
 
 
-def _entries(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers, except that an indented object, as `jq` prints one, is kept whole."""
-    held: list[str] = []
-    first, closing, size = 0, "", 0
-    for number, line in enumerate(lines, 1):
-        if not held and line.strip() != "{":
+def _entries(lines: Iterable[_Line], depth: int = 0) -> Iterator[_Line]:
+    """The lines, except that an indented object, as `jq` prints one, is kept whole."""
+    held: list[_Line] = []
+    closing, size = "", 0
+    for number, line in lines:
+        if not held and (line.strip() != "{" or depth == _DEEPEST_WRAPPING):
             yield number, line
             continue
         if not held:
-            first, closing, size = number, line.partition("{")[0] + "}", 0
-        held.append(line)
+            closing, size = line.partition("{")[0] + "}", 0
+        held.append((number, line))
         if (size := size + len(line)) > LONGEST_LINE:  # Its parts may be objects of their own.
-            yield from ((first + at, part) for at, part in _entries(iter(held[1:])))
+            yield from _entries(held[1:], depth + 1)
             held = []
         elif line.startswith(closing):
-            yield first, "".join(held)
+            yield held[0][0], "".join(part for _, part in held)
             held = []
-    yield from enumerate(held, first)
+    yield from held
 
 
-def _lines(path: Path) -> Iterator[str]:
-    import gzip
-    import io
-    import zlib
+def _lines(path: Path, report: Report) -> Iterator[_Line]:
+    with open(path, "rb") as file:
+        pieces = pieces_of(file, path)
+        head = next(pieces, b"")
+        stream = io.BufferedReader(_Joined(itertools.chain([head], pieces)))
+        text = io.TextIOWrapper(stream, encoding_of(head), "replace")
+        for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
+            if len(line) <= LONGEST_LINE or line.endswith("\n"):
+                yield number, line
+                continue
+            cause = f"is over the limit of {LONGEST_LINE >> 20} MiB for a line, so no miss is read from it"
+            report(FormatError(f"{path}: line {number}: {cause}. Give each miss a line of its own."))
+            while line and not line.endswith("\n"):
+                line = text.readline(LONGEST_LINE)
 
-    with open(path, "rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        try:
-            is_wide = file.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
-            with io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", "replace") as text:
-                yield from iter(lambda: text.readline(LONGEST_LINE), "")
-        except (EOFError, zlib.error, gzip.BadGzipFile) as cause:
-            raise FormatError(f"{path}: its compression is damaged ({cause}). Restore the file.") from None
+
+class _Joined(io.RawIOBase):
+    """Pieces as one file."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._piece = pieces, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._piece.readinto(buffer):
+            return count
+        self._piece = io.BytesIO(next(self._pieces, b""))
+        return self._piece.readinto(buffer)
 
 
 def _objects(text: str, depth: int) -> Iterator[dict[str, Any]]:
@@ -71,7 +100,9 @@ def _objects(text: str, depth: int) -> Iterator[dict[str, Any]]:
         try:
             value, position = decode(text, found.start())
             yield from _within(value, depth)
-        except (ValueError, RecursionError):
+        except (RecursionError, TooDeep):
+            raise TooDeep from None
+        except ValueError:
             position, failures = max(position, found.start() + 1), failures + 1
 
 

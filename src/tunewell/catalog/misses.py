@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.logs import MARK, marked_entries
+from tunewell.catalog.open import is_folder_database
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.files import write_whole
 from tunewell.core.notices import warn_once
 from tunewell.core.values import Problem, canonical
-from tunewell.store.codec import Report, refuse
+from tunewell.store.codec import Report, refuse, require_plain
+from tunewell.store.json_text import TooDeep
 
 VERSION = 1
 
@@ -63,6 +65,8 @@ def read_misses(path: Path) -> list[Miss]:
 
     if not path.exists():
         raise FormatError(f"{path}: there is no such file or folder. Name a home or a log file.")
+    if path.is_dir() and not is_folder_database(path):
+        raise FormatError(f"{path}: this folder is not a home. Name a home, or a log file in it.")
     found: dict[str, Miss] = {}
     for file in sorted(Home(path).misses.glob("*.json")) if path.is_dir() else [path]:
         for miss in _in_file(file, skip):
@@ -72,16 +76,19 @@ def read_misses(path: Path) -> list[Miss]:
 
 
 def _in_file(path: Path, report: Report) -> Iterator[Miss]:
-    for number, expected, objects in marked_entries(path):
+    for number, expected, objects in marked_entries(path, report):
         place, cause = f"{path}: line {number}", "it is not JSON"
-        for fields in objects:
-            try:
-                miss = _miss(fields, place)
-            except ValueError as error:
-                cause = str(error)
-            else:
-                expected -= 1
-                yield miss
+        try:
+            for fields in objects:
+                try:
+                    miss = _miss(fields, place)
+                except ValueError as error:
+                    cause = str(error)
+                else:
+                    expected -= 1
+                    yield miss
+        except TooDeep as error:
+            cause = f"it {error}"
         if expected > 0:
             report(FormatError(f"{place}: the miss is cut short or damaged ({cause})."))
 
@@ -98,4 +105,5 @@ def _miss(fields: dict[str, Any], place: str) -> Miss:
     for name, kind in kinds._asdict().items():
         if type(fields.get(name)) is not kind:
             raise ValueError(f"`{name}` is missing, or is not a {kind.__name__}")
+        require_plain(f"`{name}`", fields[name])
     return Miss(*(fields[name] for name in Miss._fields))

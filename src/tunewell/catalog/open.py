@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tunewell.core.errors import Error, FormatError
 from tunewell.core.notices import warn_once
+from tunewell.core.text import decoded
 from tunewell.store.folder import MARKER, RESULTS, FolderStore
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
-_NEVER_STORES = (".csv", ".tsv", ".gz", ".bz2", ".zip")
+_NEVER_STORES = (".csv", ".tsv", ".gz", ".bz2", ".xz", ".zip")
 _ALSO_IN_A_HOME = frozenset({RESULTS, MARKER, "binaries", "pending", "misses", "peaks", "selectors"})
 
 
@@ -128,7 +129,7 @@ def _open(path: Path, names: tuple[str, ...], report: Report | None) -> Database
 
 
 def _starts_like_json(path: Path) -> bool:
-    return _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+    return decoded(_head(path)).lstrip().startswith("{")
 
 
 def _head(path: Path, size: int = 72) -> bytes:

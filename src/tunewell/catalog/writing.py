@@ -7,20 +7,21 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from tunewell.catalog.open import SQLITE_SUFFIXES, is_folder_database, kind_of
 from tunewell.catalog.reading import foreign_format, read_all
 from tunewell.core.errors import Error, FormatError, did_you_mean
 from tunewell.core.files import partial_beside, write_whole
 from tunewell.core.records import Measurement
-from tunewell.formats import migraphx
+from tunewell.formats import compression, migraphx
+from tunewell.formats.compression import compressing, pieces_of, uncompressed
 from tunewell.formats.exporting import Export, Files
 from tunewell.formats.folders import members
 from tunewell.formats.registry import FORMATS
-from tunewell.formats.source import COMPRESSED, Source, ignore, strictly, uncompressed
+from tunewell.formats.source import Source, ignore, strictly
 from tunewell.store import sqlite
 from tunewell.store.codec import Record
 from tunewell.store.folder import MARKER
@@ -73,13 +74,15 @@ class Output:
             if self.format == "sqlite":
                 sqlite.write_new(partial, records)
             else:
-                with open(partial, "xb") as file, _compressing(file, self.path.suffix.lower()) as stream:
+                with open(partial, "xb") as file, compressing(file, self.path.suffix.lower()) as stream:
                     if files is None:
                         _WRITERS[self.format](records, stream)
                     else:
                         stream.writelines(files.values())
             with open(partial, "rb") as written:
                 os.fsync(written.fileno())
+                if self.path.suffix.lower() in compression.SUFFIXES:
+                    self._require_within_expansion(written)
             in_turn(path, lambda turn: self._put(partial, turn), rewrites=False)
 
     def _exported(self, records: Iterable[Record]) -> Files:
@@ -97,6 +100,15 @@ class Output:
             except FormatError as fault:
                 raise export.refusal(f"it would not read back ({fault})") from None
         return files
+
+    def _require_within_expansion(self, written: IO[bytes]) -> None:
+        try:
+            collections.deque(pieces_of(written, self.path), maxlen=0)
+        except FormatError:
+            raise Error(
+                f"{self.path} was not written: it would expand over {compression.MOST_EXPANSION} times, "
+                f"which is the limit for reading it. Leave {self.path.suffix} out of the name."
+            ) from None
 
     def _put(self, partial: Path, turn: Turn) -> None:
         if self._is_input and _signature(turn.path) != self._seen:
@@ -183,7 +195,7 @@ def _fill_folder(root: Path, files: Files) -> None:
 
 
 def _format_for(path: Path, to: str | None) -> str:
-    compressed, suffix = path.suffix.lower() in COMPRESSED, _suffix(path)
+    compressed, suffix = path.suffix.lower() in compression.SUFFIXES, _suffix(path)
     if to is not None:
         name = _ALIASES.get(to.lower(), to.lower().replace("_", "-"))
         if name in _BY_NAME and name not in FORMAT_NAMES:
@@ -207,16 +219,3 @@ def _format_for(path: Path, to: str | None) -> str:
 
 def _signature(path: Path) -> object:
     return signature_of(path.stat()) if path.is_file() else None
-
-
-@contextlib.contextmanager
-def _compressing(file: IO[bytes], suffix: str) -> Iterator[IO[bytes]]:
-    import bz2
-    import gzip
-
-    if suffix not in COMPRESSED:
-        yield file
-        return
-    # With no name or time in it, the same records give the same bytes.
-    with gzip.GzipFile("", "wb", 6, file, 0) if suffix == ".gz" else bz2.BZ2File(file, "wb") as stream:
-        yield cast(IO[bytes], stream)

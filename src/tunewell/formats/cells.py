@@ -9,11 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tunewell.store.codec import Invalid, compact, require_plain
+from tunewell.store.json_text import loads
+
+MOST_NUMBER_LETTERS = 400
 
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 _SPELLINGS = {spelt: value for word, value in _WORDS.items() for spelt in (word, word.title(), word.upper())}
 _INTEGER = re.compile(r"[-+]?[0-9]+")
-_DECIMAL = re.compile(r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
+_DECIMAL = re.compile(r"[-+]?(?:[0-9]++[.,]?[0-9]*+|[.,][0-9]++)(?:[eE][-+]?[0-9]+)?")
 _ASCII = {0x2212: "-"} | {0xFEE0 + ord(letter): letter for letter in "0123456789+-.,"}  # Full-width forms.
 _ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?]|#+)")
 _GAP = " '_\u00a0\u2009\u202f\u2019"
@@ -69,7 +72,7 @@ def read_value(cell: str, decimal_mark: Callable[[str], str]) -> Any:
 
 def read_number(cell: str, decimal_mark: Callable[[str], str]) -> int | float | None:
     text = cell if cell.isascii() else cell.translate(_ASCII)
-    if len(text) > 400:
+    if len(text) > MOST_NUMBER_LETTERS:
         return None
     if _INTEGER.fullmatch(text):
         return int(text)
@@ -105,16 +108,16 @@ def _structure(cell: str) -> Any:
     """A list or an object, as JSON or as Python prints it. Anything else in brackets is text."""
     try:
         try:
-            value = json.loads(cell)
-        except ValueError:
+            value = loads(cell)
+        except json.JSONDecodeError:
             import ast
 
             if len(cell) > 10_000:
                 return cell
             value = json.loads(json.dumps(ast.literal_eval(cell)))
-    except RecursionError:
-        raise Invalid("a cell is nested too deeply") from None
-    except (ValueError, SyntaxError, TypeError, MemoryError):
+    except Invalid as cause:
+        raise Invalid(f"a cell {cause}") from None
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return cell
     require_plain("a cell", value)
     return value if isinstance(value, list | dict) else cell

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from tunewell.core.errors import FormatError
 from tunewell.core.records import Build, Measurement, StoredDecision
 from tunewell.core.values import Problem, digest
+from tunewell.formats.compression import uncompressed
 from tunewell.formats.registry import FORMATS, Format
-from tunewell.formats.source import Remark, Source, ignore, uncompressed
+from tunewell.formats.source import Remark, Source, ignore
 from tunewell.store.codec import Record, Report
 from tunewell.store.memory import Listing
-from tunewell.store.whole_file import read_limited, signature_of
+from tunewell.store.whole_file import read_limited, signature_of, within_memory
 
 MOST_SUBFOLDERS_DEEP = 3
 _IN_FOLDERS = [(each.is_named_so, each) for each in FORMATS if each.is_named_so]
@@ -80,7 +81,8 @@ def read_members(
             if subfolder or is_twin:
                 source.subfolder = subfolder
                 source.build = Build("", "", digest(subfolder, path.name) if is_twin else digest(subfolder))
-            records = kind.read(source)
+            with within_memory(path):
+                records = kind.read(source)
         except FileNotFoundError:  # The other tool is clearing its cache.
             continue
         except FormatError as fault:

@@ -10,9 +10,10 @@ from typing import Any
 from tunewell.core.device import device_of_key
 from tunewell.core.records import StoredDecision
 from tunewell.core.values import Problem
+from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import Document, dumps
 from tunewell.formats.exporting import POSITION, Export, Files, in_order, note, position
-from tunewell.formats.source import Source, uncompressed
+from tunewell.formats.source import Source
 from tunewell.store.codec import Invalid, Record, shown
 from tunewell.store.identity import sorted_text
 

@@ -91,21 +91,21 @@ def _closed(source: Source) -> Document:
     document = Document(source)
     if not document.unclosed:
         return document
-    data = document.data.rstrip()
-    if document.unclosed == 2 and data.endswith((b",", b"{", b"}")):
+    text = document.text.rstrip()
+    if document.unclosed == 2 and text.endswith((",", "{", "}")):
         source.remark(f"{source.path}: is unclosed, as a running or killed tuner leaves it.")
-        return Document(source, data.removesuffix(b",") + b"}}")
+        return Document(source, text.removesuffix(",") + "}}")
     # The tuner appends a line for each entry, so a kill can tear only the last.
-    whole, _, torn = data.rpartition(b"\n")
-    if torn.startswith(b'"') and whole.rstrip().endswith((b"},", b"{")):
-        mended = Document(source, whole.rstrip().removesuffix(b",") + b"}}")
+    whole, _, torn = text.rpartition("\n")
+    if torn.startswith('"') and whole.rstrip().endswith(("},", "{")):
+        mended = Document(source, whole.rstrip().removesuffix(",") + "}}")
         try:
             is_cache = "cache" in mended.parse()
         except FormatError:
             is_cache = False
         if is_cache:
             cause = "the file is cut short inside this entry, so it is left out. Remove the line"
-            source.report(source.fault(whole.count(b"\n") + 2, cause, LeftOut))
+            source.report(source.fault(whole.count("\n") + 2, cause, LeftOut))
             return mended
     return document
 

@@ -11,11 +11,13 @@ from typing import Any
 
 from tunewell.core.records import StoredDecision
 from tunewell.core.values import Problem, canonical, digest
+from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import MOST_LEVELS, Document, decode_with_care, dumps
 from tunewell.formats.exporting import POSITION, Export, Files, note
-from tunewell.formats.source import Source, uncompressed
+from tunewell.formats.source import Source
 from tunewell.store.codec import MOST_DEPTH, NO_BUILD, Invalid, Record, require_plain, shown, text_of
 from tunewell.store.identity import Memo, sorted_text
+from tunewell.store.json_text import loads
 from tunewell.store.sqlite_file import companions, explained
 
 SQLITE_SUFFIXES = (".db", ".sqlite")
@@ -23,7 +25,7 @@ SQLITE_SUFFIXES = (".db", ".sqlite")
 _OWN = "migraphx"
 _SQLITE = "SQLite format 3\0"
 _SIGN = re.compile(
-    r'\s*\[\s*(?:\]\s*$|.*?\[\s*\{\s*"(?:name|problem|\w+_name|cu_count|wavefront_size)"\s*:)',
+    r'\s*+\[\s*+(?:\]\s*$|.*?\[\s*\{\s*"(?:name|problem|\w+_name|cu_count|wavefront_size)"\s*:)',
     re.DOTALL,
 )
 _LABEL = re.compile(r"(.+):cu=([0-9]{1,9}):wave=([0-9]{1,9})", re.DOTALL)
@@ -110,7 +112,7 @@ def _tables(source: Source) -> Iterator[_Section]:
         raise source.fault(
             "its journal", "a write is unfinished. Wait for it, or open the file once in sqlite3"
         )
-    data = source.content()
+    data = source.content
     with explained(source.path), contextlib.closing(sqlite3.connect(":memory:")) as connection:
         # A copy in memory leaves the file alone, but cannot be in WAL mode.
         connection.deserialize(data[:18] + b"\1\1" + data[20:])
@@ -118,6 +120,9 @@ def _tables(source: Source) -> Iterator[_Section]:
         kinds = connection.execute("SELECT type FROM sqlite_master WHERE name = 'solutions'").fetchall()
         if kinds != [("table",)]:
             raise source.fault("its schema", "there is no table named solutions. Name another file")
+        columns = connection.execute("SELECT hidden FROM pragma_table_xinfo('solutions')").fetchall()
+        if any(hidden for (hidden,) in columns):  # One could expand without limit.
+            raise source.fault("its schema", "the table solutions has a computed column. Restore the file")
         rows = connection.execute("SELECT device_key, problem_key, solution FROM solutions").fetchall()
     devices = Memo(_cell)
     for number, (device, *cells) in enumerate(rows, 1):
@@ -134,8 +139,10 @@ def _tables(source: Source) -> Iterator[_Section]:
 
 def _cell(text: Any) -> Any:
     try:
-        value = decode_with_care(text)
-    except (ValueError, TypeError, RecursionError):
+        value = loads(text, decode_with_care)
+    except Invalid as cause:
+        raise Invalid(f"a cell {cause}") from None
+    except (ValueError, TypeError, AttributeError):
         raise Invalid(f"a cell must be JSON text, not {shown(text)}") from None
     require_plain("a cell", value, MOST_DEPTH - MOST_LEVELS)
     return value

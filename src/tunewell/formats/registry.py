@@ -24,6 +24,7 @@ from tunewell.formats.exporting import Export, Files
 from tunewell.formats.source import Source
 from tunewell.store import json_file
 from tunewell.store.codec import Record, Report
+from tunewell.store.json_text import JsonText
 from tunewell.store.memory import Listing, MemoryStore, without_collection
 from tunewell.store.whole_file import WholeFile
 
@@ -59,7 +60,7 @@ _JSON = Format(
     lambda source: bool(
         _OURS.match(source.head) or (source.is_object_with("tunewell") and _OUR_MARK.search(source.head))
     ),
-    lambda source: json_file.read_records(source.content(), source.path, source.report),
+    lambda source: json_file.read_records(source.content, source.path, source.report),
     _write_json,
 )
 # The first that detects a file reads it. Ours come first, since their notes may quote any other.
@@ -114,7 +115,7 @@ def format_of(source: Source) -> Format:
     if not source.head.strip():
         raise source.fault(1, "the file is empty. Delete or restore it")
     if ".json" in source.path.suffixes:
-        json_file.parse_json(source.content(), source.path)  # Its error is the more precise.
+        JsonText(source.content, source.path).parse()  # Its error is the more precise.
     raise UnknownFormat(
         f"{source.path}: line 1: is not in a format that tunewell reads. "
         "It reads its own JSON and SQLite files, "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tunewell.core.errors import FormatError
 from tunewell.formats.cells import (
+    MOST_NUMBER_LETTERS,
     Ambiguous,
     is_spreadsheet_error,
     mark_shown_by,
@@ -20,16 +21,18 @@ from tunewell.formats.cells import (
     read_text,
     read_value,
 )
-from tunewell.formats.source import Source
+from tunewell.formats.source import MOST_LINE_BYTES, Source
 from tunewell.store.codec import Invalid
 
 # How many of a row's cells name known columns, or 0 if the row is not the header.
 Score = Callable[[list[str]], int]
 
 MOST_CELL_LETTERS = 1 << 22
+MOST_COLUMNS = 1 << 14  # As in a spreadsheet.
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _SAMPLE_ROWS = 1000
+_BATCH_LETTERS = 1 << 16
 _MOST_SURVEYED = 100_000
 _NUMERALS = re.compile(r"[-+]?[0-9]+(?:,[0-9]+)+")
 _WHOLE = re.compile(r"[-+]?[0-9]+|[1-9][0-9,]*,0[0-9]{2}(?:,[0-9]{3})*")  # No list holds a number like 024.
@@ -57,17 +60,47 @@ def find_header(source: Source, score: Score) -> tuple[int, str] | None:
     return found
 
 
+class _Rows:
+    """One pass over a file's rows. Quotes can join any number of lines, so a row has a line's limit too."""
+
+    def __init__(self, source: Source, above: int, delimiter: str) -> None:
+        self._source, self._above = source, above
+        self._unfinished = 0  # The letters that have been read since a row was last complete.
+        lines = itertools.islice(itertools.chain.from_iterable(self._batches()), above, None)
+        self._reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+    @property
+    def line(self) -> int:
+        return self._above + self._reader.line_num
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for row in self._reader:
+            self._unfinished = 0
+            yield row
+
+    def _batches(self) -> Iterator[list[str]]:
+        text = self._source.lines()
+        while batch := text.readlines(_BATCH_LETTERS):
+            if self._unfinished > MOST_LINE_BYTES:
+                cause = f"the row is over the limit of {MOST_LINE_BYTES >> 20} MiB. Close its quotes"
+                raise self._source.fault(self.line, cause)
+            self._unfinished += sum(map(len, batch))
+            yield batch
+
+
 class Sheet:
     """`header`, then `rows()`, each as wide as the header. `line` is where the latest row ended."""
 
     def __init__(self, source: Source, above: int, delimiter: str) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_LETTERS))
         self._source, self._above, self._delimiter = source, above, delimiter
-        self._reader = self._open()
+        self._rows = _Rows(source, above, delimiter)
         try:
-            self._header_cells: list[str] = next(self._reader, [])
+            self._header_cells: list[str] = next(iter(self._rows), [])
         except csv.Error as error:
             raise self._malformed(error) from None
+        if len(self._header_cells) > MOST_COLUMNS:
+            raise self.fault(f"the header is over the limit of {MOST_COLUMNS:,} columns. Remove some")
         self.header = [read_text(cell) for cell in self._header_cells]
         # The columns that may show which decimal mark the file uses.
         self.value_columns: list[int] = []
@@ -77,7 +110,7 @@ class Sheet:
 
     @property
     def line(self) -> int:
-        return self._above + int(self._reader.line_num)
+        return self._rows.line
 
     def fault(self, cause: object, kind: type[FormatError] = FormatError) -> FormatError:
         return self._source.fault(self.line, cause, kind)
@@ -85,7 +118,7 @@ class Sheet:
     def rows(self) -> Iterator[list[str]]:
         width, first_name = len(self.header), self._header_cells[0]
         try:
-            for row in self._reader:
+            for row in self._rows:
                 first = row[0].strip() if len(row) == width else ""
                 if (first and first != first_name) or self._mend(row):
                     yield row
@@ -149,10 +182,10 @@ class Sheet:
         if most_rows not in self._surveys:
             cells: dict[int, set[str]] = {column: set() for column in self.value_columns + self.time_columns}
             with contextlib.suppress(csv.Error):  # The reading itself will get there, and name the line.
-                for row in itertools.islice(self._open(), 1, most_rows):
+                for row in itertools.islice(_Rows(self._source, self._above, self._delimiter), 1, most_rows):
                     for column, seen in cells.items():
                         if column < len(row) and len(seen) < _MOST_SURVEYED:
-                            seen.add(row[column].strip())
+                            seen.add(row[column].strip()[:MOST_NUMBER_LETTERS])
             in_times, in_values = (
                 {mark_shown_by(cell) for column in columns for cell in cells[column]} - {None}
                 for columns in (self.time_columns, self.value_columns)
@@ -164,10 +197,6 @@ class Sheet:
                 {column for column in self.value_columns if "," in map(mark_shown_by, cells[column])},
             )
         return self._surveys[most_rows]
-
-    def _open(self) -> Any:
-        lines = itertools.islice(self._source.lines(), self._above, None)
-        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
 
     def _mend(self, row: list[str]) -> bool:
         """Make an odd row as wide as the header. False if it holds no data."""
@@ -193,6 +222,10 @@ class Sheet:
         return False
 
     def _malformed(self, error: csv.Error) -> FormatError:
+        if "field limit" in str(error):
+            return self.fault(
+                f"a cell is over the limit of {MOST_CELL_LETTERS:,} letters. Shorten it, or close its quotes"
+            )
         return self.fault(
             f"cannot be split into cells ({error}). Close its quotes, or restore a file that is cut short"
         )

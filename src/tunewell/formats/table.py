@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from tunewell.formats.source import LeftOut, Source
 from tunewell.formats.table_columns import BUILD_COLUMNS, Columns, header_score, is_recased
 from tunewell.store.codec import NO_BUILD, Invalid, Record, decision_of, spread_of, status_of, text_of
 from tunewell.store.identity import natural_order
+from tunewell.store.json_text import loads
 
 _MOST_REMEMBERED = 100_000
 _NO_TIME = frozenset({"", "-", "na", "n/a", "#n/a", "none", "null", "\u2013", "\u2014"})
@@ -251,8 +251,10 @@ class _Reader:
     def _decide(self, row: Measurement, cell: str) -> bool:
         """Take the decisions that a cell marks. False if the row is there only to carry them."""
         try:
-            marks = json.loads(cell)
-        except (ValueError, RecursionError):
+            marks = loads(cell)
+        except Invalid as cause:
+            raise Invalid(f"the decision cell {cause}. Correct it") from None
+        except ValueError:
             marks = None
         marks = marks if type(marks) is list else [marks]
         if not marks or any(type(mark) is not dict or not _MARK_FIELDS.issuperset(mark) for mark in marks):

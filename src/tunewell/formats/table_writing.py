@@ -11,7 +11,8 @@ from tunewell.core.errors import Error
 from tunewell.core.records import NOTHING, Measurement, StoredDecision
 from tunewell.core.values import canonical
 from tunewell.formats.cells import write_text, write_value
-from tunewell.formats.sheet import MOST_CELL_LETTERS
+from tunewell.formats.sheet import MOST_CELL_LETTERS, MOST_COLUMNS
+from tunewell.formats.source import MOST_LINE_BYTES
 from tunewell.formats.table import Fastest
 from tunewell.formats.table_columns import BUILD_COLUMNS, GROUPS, column_name
 from tunewell.store.codec import NO_BUILD, Record, compact
@@ -30,10 +31,23 @@ def write(records: Iterable[Record], file: IO[bytes]) -> None:
         (rows if isinstance(record, Measurement) else decisions).append(record)  # type: ignore[arg-type]
     marks = None if _are_implied(rows, decisions) else _marks(rows, decisions)
     text = io.TextIOWrapper(file, "utf-8", newline="")
-    csv.writer(text, lineterminator="\n").writerows(_lines(rows, marks))
+    # `writerow` returns the row's letters, and UTF-8 takes up to four bytes for one.
+    write_row = csv.writer(text, lineterminator="\n").writerow
+    for cells in _lines(rows, marks):
+        letters = write_row(cells)
+        if len(cells) > MOST_COLUMNS or (4 * letters > MOST_LINE_BYTES and _is_too_long(cells)):
+            raise Error(
+                f"A table's row is limited to {MOST_COLUMNS:,} columns and {MOST_LINE_BYTES >> 20} MiB, "
+                "which these records exceed. Write a .db or .json file."
+            )
     text.detach()
     if file.tell() > MOST_BYTES:
         raise Error(too_large("The table"))
+
+
+def _is_too_long(cells: list[Any]) -> bool:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return len(line.getvalue().encode()) > MOST_LINE_BYTES
 
 
 def _are_implied(rows: list[Measurement], decisions: list[StoredDecision]) -> bool:

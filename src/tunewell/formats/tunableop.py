@@ -33,7 +33,7 @@ _SIGNATURE = re.compile(
 _GEMM = re.compile(r"[a-zA-Z]{2}(?:_[0-9]+){3}(?:_|$)")
 _TIME = re.compile(r"[0-9]+[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
 _OPERATOR = re.compile(r"[A-Za-z_][\w:<>.\- ]*")
-_NO_TIME = re.compile(r"[-+]?(?:0*[.,]?0*|inf|infinity)", re.IGNORECASE)
+_NO_TIME = re.compile(r"[-+]?(?:0*+[.,]?0*+|inf|infinity)", re.IGNORECASE)
 # The format has no quoting, so nothing can make such text harmless. A spreadsheet may split at `;` too.
 _UNSAFE = re.compile(r'(?:^|[,;|])\s*(?:["=@\uff1d]|[-+](?![0-9.]+(?:e[-+]?[0-9]+)?(?:,|$)))')
 

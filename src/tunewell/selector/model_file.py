@@ -15,6 +15,9 @@ import safetensors.numpy
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.values import digest
 from tunewell.selector.contents import Description, Layer, Memory, Weights
+from tunewell.store.codec import Invalid
+from tunewell.store.json_text import loads
+from tunewell.store.whole_file import within_memory
 
 KIND = "tunewell-selector"
 VERSION = 1
@@ -49,8 +52,13 @@ def to_bytes(description: Description, weights: Weights) -> bytes:
 
 
 def from_bytes(data: bytes, place: str) -> tuple[Description, Weights]:
+    with within_memory(place):
+        return _parsed(data, place)
+
+
+def _parsed(data: bytes, place: str) -> tuple[Description, Weights]:
     if len(data) > LARGEST_FILE:
-        raise damaged(place, f"is over {LARGEST_FILE >> 20} MB, which no selector is")
+        raise damaged(place, f"is over the limit of {LARGEST_FILE >> 20} MiB for a selector")
     header, body = _header_and_body(data, place)
     metadata = header.get("__metadata__")
     if not isinstance(metadata, dict) or metadata.get("format") != KIND:
@@ -71,11 +79,13 @@ def from_bytes(data: bytes, place: str) -> tuple[Description, Weights]:
         towers = [_tower(tensors, tower) for tower in _TOWERS]
         has_memory = any(name.startswith("memory.") for name in tensors)
         memory = Memory(*(tensors[f"memory.{name}"] for name in Memory._fields)) if has_memory else None
-        description = _from_json(Description, json.loads(text), "model")
+        description = _from_json(Description, loads(text), "model")
         return description, Weights(towers[0], towers[1], tensors["padding"], memory)
     except KeyError as error:
         raise damaged(place, f"lacks {error}") from None
-    except (safetensors.SafetensorError, ValueError, RecursionError) as error:
+    except Invalid as cause:
+        raise damaged(place, f"its description {cause}") from None
+    except (safetensors.SafetensorError, ValueError) as error:
         raise damaged(place, f"cannot be read: {error}") from None
 
 
@@ -86,8 +96,10 @@ def _header_and_body(data: bytes, place: str) -> tuple[dict[str, Any], bytes]:
     if end > len(data):
         raise damaged(place, "is cut short, or is not a tunewell selector")
     try:
-        return json.loads(data[8:end].decode()), data[end:]
-    except (ValueError, RecursionError):
+        return loads(data[8:end].decode()), data[end:]
+    except Invalid as cause:
+        raise damaged(place, f"its header {cause}") from None
+    except ValueError:
         raise damaged(place, "has a header that is not JSON") from None
 
 

@@ -171,7 +171,7 @@ def require_plain(name: str, value: Any, depth: int = 0) -> None:
         raise Invalid(f"{name} holds {value}, which is not a finite number")
     if type(value) is dict or type(value) is list:
         if depth == MOST_DEPTH:
-            raise Invalid(f"{name} is nested over {MOST_DEPTH} deep")
+            raise Invalid(f"{name} is nested over {MOST_DEPTH} deep, which is the limit")
         for item in value.values() if type(value) is dict else value:
             if type(item) not in _FLAT:
                 require_plain(name, item, depth + 1)

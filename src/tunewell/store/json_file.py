@@ -12,9 +12,9 @@ from typing import Any
 
 from tunewell.core.errors import Error, FormatError, NewerFormat, did_you_mean
 from tunewell.core.records import Measurement, StoredDecision
+from tunewell.core.text import decoded
 from tunewell.core.values import canonical, describe
 from tunewell.store.codec import (
-    MOST_DEPTH,
     Invalid,
     Keep,
     Record,
@@ -25,9 +25,10 @@ from tunewell.store.codec import (
     to_object,
 )
 from tunewell.store.identity import PerObject, record_order
+from tunewell.store.json_text import JsonText
 from tunewell.store.memory import MemoryStore
 from tunewell.store.turns import Turn, in_turn
-from tunewell.store.whole_file import MOST_BYTES, WholeFile, encoding_of, too_large
+from tunewell.store.whole_file import MOST_BYTES, WholeFile, too_large
 
 FORMAT = "tunewell"
 VERSION = 1
@@ -102,7 +103,7 @@ def decode_database(data: bytes, place: str | Path) -> MemoryStore:
 
 
 def read_records(data: bytes, place: str | Path, report: Report = refuse) -> Iterator[Record]:
-    document = parse_json(data, place)
+    document = JsonText(data, place).parse(json.JSONDecoder(object_hook=_sharing()).decode)
     _require_ours(document, place)
     decided: dict[object, tuple[int, StoredDecision]] = {}
     for section, decode in _SECTIONS.items():
@@ -120,39 +121,6 @@ def read_records(data: bytes, place: str | Path, report: Report = refuse) -> Ite
                 )
             else:
                 yield record
-
-
-def parse_json(data: bytes, place: str | Path, decode: Callable[[str], Any] | None = None) -> Any:
-    """Any JSON text, in any Unicode encoding."""
-    text = ""
-    try:
-        text = data.decode(encoding_of(data))
-        return decode(text) if decode else json.loads(text, object_hook=_sharing())
-    except UnicodeDecodeError as error:
-        cause = f"byte {error.start}: is not {error.encoding.upper()} text. Save it as UTF-8"
-    except json.JSONDecodeError as error:
-        cause = f"line {error.lineno}, column {error.colno}: "
-        if not text.strip():
-            cause += "the file is empty. Delete or restore it"
-        elif text.startswith(("<<<<<<<", "=======", ">>>>>>>"), error.pos):
-            cause += "a merge conflict is unresolved. Combine the two versions with `tunewell merge`"
-        elif text.startswith(("]", "}"), error.pos) and text[: error.pos].rstrip().endswith(","):
-            cause += "is not valid JSON (a comma stands before the closing bracket). Remove the comma"
-        elif text.startswith(("//", "/*", "#", "```"), error.pos):
-            cause += "is not valid JSON, which has no comments or code fences. Remove this one"
-        elif (
-            error.msg != "Extra data"
-            and "{" in text[:100]
-            and not {"\n", "}"} & set(text[error.pos :][:1000].rstrip())
-        ):
-            cause += f"the JSON stops early, so the file seems cut short ({error.msg}). Restore it"
-        else:
-            cause += f"is not valid JSON ({error.msg}). Correct or restore the file"
-    except RecursionError:
-        cause = f"is nested too deeply: a value may be {MOST_DEPTH} deep. Correct or restore the file"
-    except ValueError:
-        cause = "holds an integer with thousands of digits. Correct or restore the file"
-    raise FormatError(f"{place}: {cause}.")
 
 
 def _sharing() -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -198,7 +166,7 @@ def _require_agreement(decision: StoredDecision, index: int, earlier: StoredDeci
 
 def _line_of(data: bytes, section: str, index: int) -> str:
     """`line 12, ` for a record. The parser keeps no positions, so this steps over those before it."""
-    text = data.decode(encoding_of(data))
+    text = decoded(data)
     if not (start := re.search(rf'"{section}"\s*:\s*\[\s*', text)):
         return ""
     position, decoder, comma = start.end(), json.JSONDecoder(), re.compile(r"\s*,\s*")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -17,6 +18,7 @@ from tunewell.core.values import Problem
 from tunewell.store.memory import Listing, MemoryStore
 
 MOST_BYTES = 1 << 30
+_MOST_PIPED_IN_MEMORY = 256 << 20
 # A file's times are coarse, so one that was written this recently can change again and look the same.
 _UNSETTLED_SECONDS = 2.0
 _STALE_ATTEMPTS = 5
@@ -71,10 +73,12 @@ class WholeFile(Generic[Content]):
         if last and (is_pipe or last.signature == signature_of(status)):
             return last
         settled = abs(time.time() - status.st_ctime) > _UNSETTLED_SECONDS
-        data = read_limited(self.path)
+        with within_memory(self.path):
+            data = read_limited(self.path)
         checksum = hashlib.sha256(data).digest()
         try:
-            outcome = last.outcome if last and last.checksum == checksum else self._parse(data)
+            with within_memory(self.path):
+                outcome = last.outcome if last and last.checksum == checksum else self._parse(data)
         except FormatError as fault:
             outcome = type(fault)(*fault.args)  # Without the traceback, which would keep the data alive.
         return _Reading(signature_of(status) if settled else None, checksum, outcome)
@@ -93,25 +97,30 @@ def read_limited(path: Path) -> bytes:
         raise FormatError(too_large(path))
     if stat.S_ISREG(status.st_mode):
         return path.read_bytes()
-    with open(path, "rb") as pipe:
-        chunks = [chunk for _ in range(1 + (MOST_BYTES >> 20)) if (chunk := pipe.read(1 << 20))]
-    if len(chunks) > MOST_BYTES >> 20:
-        raise FormatError(too_large(path))
-    return b"".join(chunks)
+    import tempfile
+
+    # A pipe does not say how long it is, so it waits on disk until it is known to be within the limit.
+    with open(path, "rb") as pipe, tempfile.SpooledTemporaryFile(_MOST_PIPED_IN_MEMORY) as spool:
+        while piece := pipe.read(1 << 20):
+            spool.write(piece)
+            if spool.tell() > MOST_BYTES:
+                raise FormatError(too_large(path))
+        spool.seek(0)
+        return spool.read()
+
+
+@contextlib.contextmanager
+def within_memory(place: object) -> Iterator[None]:
+    """A file that is within every limit can still be too much for a process with little memory."""
+    try:
+        yield
+    except MemoryError:
+        raise FormatError(
+            f"{place}: does not fit within this process's limit on memory. Make it smaller, or allow more."
+        ) from None
 
 
 def too_large(place: object) -> str:
     return (
         f"{place}: is over the limit of {MOST_BYTES >> 30} GiB for this format. Split it, or use a .db file."
     )
-
-
-def encoding_of(head: bytes) -> str:
-    """The Unicode encoding of a text that starts with these bytes."""
-    if head.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
-        return "utf-32"
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "utf-16"
-    if head[:4].count(0) == 2 and head[0:1] != head[1:2]:
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8-sig"

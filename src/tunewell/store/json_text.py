@@ -1,0 +1,116 @@
+"""JSON from any file, within limits that are checked before the parser spends its stack and memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tunewell.core.errors import FormatError
+from tunewell.core.text import sole_encoding
+from tunewell.store.codec import MOST_DEPTH, Invalid
+
+# Up to here a text is parsed, so that the record which is too deep can be named.
+_MOST_LEVELS_PARSED = 2 * MOST_DEPTH
+# An empty list takes two letters in a file and 64 bytes in memory. Real files are far less dense.
+_LEAST_LETTERS_EACH = 8
+_ALWAYS_ALLOWED_CONTAINERS = 100_000
+
+_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_PIECE_LETTERS = 1 << 16
+
+
+class TooDeep(Invalid):
+    def __init__(self, levels: int = MOST_DEPTH) -> None:
+        super().__init__(f"is nested too deeply: the limit is {levels} levels")
+
+
+class Outline:
+    """The brackets that stand outside a text's strings. Raises `Invalid` if they are past a limit."""
+
+    def __init__(self, text: str, levels: int | None = None) -> None:
+        brackets, most = _brackets(text), levels or _MOST_LEVELS_PARSED
+        self.objects = brackets.count(b"{")
+        rest = brackets.translate(_BRACKETS)
+        if b"[" * (most + 1) in rest:
+            raise TooDeep(levels or MOST_DEPTH)
+        if rest.count(b"[") > max(_ALWAYS_ALLOWED_CONTAINERS, len(text) // _LEAST_LETTERS_EACH):
+            raise Invalid(
+                f"holds too many lists and objects: the limit is one for each {_LEAST_LETTERS_EACH} letters"
+            )
+        for _ in range(most):  # Each pass takes away the innermost level.
+            if len(rest) == len(rest := rest.replace(b"[]", b"")):
+                break
+        self.unclosed = rest.count(b"[")
+        if b"[]" in rest or self.unclosed > most:
+            raise TooDeep(levels or MOST_DEPTH)
+
+
+def loads(text: str, decode: Callable[[str], Any] = json.loads) -> Any:
+    """As `json.loads`, for a part of a file. Past a limit it raises `Invalid`, which is a `ValueError`."""
+    if text.count("[") + text.count("{") > _MOST_LEVELS_PARSED:
+        Outline(text)
+    return decode(text)
+
+
+class JsonText:
+    """A whole file, in any encoding, that may be `levels` deep. `place` names it in errors."""
+
+    def __init__(self, content: bytes | str, place: object, levels: int | None = None) -> None:
+        self._place = place
+        try:
+            self.text = content if isinstance(content, str) else content.decode(sole_encoding(content, place))
+            self.outline = Outline(self.text, levels)
+        except UnicodeDecodeError as error:
+            raise FormatError(f"{place}: byte {error.start}: is not text. Save the file as UTF-8.") from None
+        except Invalid as cause:
+            raise FormatError(f"{place}: {cause}. Correct or restore the file.") from None
+
+    def parse(self, decode: Callable[[str], Any] = json.loads) -> Any:
+        try:
+            return decode(self.text)
+        except json.JSONDecodeError as error:
+            cause = f"line {error.lineno}, column {error.colno}: {_explained(error)}"
+        except ValueError:
+            cause = "holds an integer with thousands of digits. Correct or restore the file"
+        raise FormatError(f"{self._place}: {cause}.")
+
+
+def pieces(text: str, overlap: int = 0) -> Iterator[bytes]:
+    """The ASCII of `text`, in parts small enough to stay in the processor's cache."""
+    for start in range(0, len(text), _PIECE_LETTERS):
+        yield text[start : start + _PIECE_LETTERS + overlap].encode("ascii", "replace")
+
+
+def _brackets(text: str) -> bytes:
+    if "\\" in text:
+        text = text.replace("\\\\", "").replace('\\"', "")
+    marks = b"".join([piece.translate(None, _NOT_STRUCTURE).replace(b'""', b"") for piece in pieces(text)])
+    if b'"' not in marks:
+        return marks
+    outside, quotes = [], 0
+    for start in range(0, len(marks), _PIECE_LETTERS):  # Splitting all at once would take much memory.
+        parts = marks[start : start + _PIECE_LETTERS].split(b'"')
+        outside.append(b"".join(parts[quotes % 2 :: 2]))
+        quotes += len(parts) - 1
+    return b"".join(outside)
+
+
+def _explained(error: json.JSONDecodeError) -> str:
+    text, at = error.doc, error.pos
+    if not text.strip():
+        return "the file is empty. Delete or restore it"
+    if text.startswith(("<<<<<<<", "=======", ">>>>>>>"), at):
+        return "a merge conflict is unresolved. Combine the two versions with `tunewell merge`"
+    if text.startswith(("]", "}"), at) and text[:at].rstrip().endswith(","):
+        return "is not valid JSON (a comma stands before the closing bracket). Remove the comma"
+    if text.startswith(("//", "/*", "#", "```"), at):
+        return "is not valid JSON, which has no comments or code fences. Remove this one"
+    if (
+        error.msg != "Extra data"
+        and "{" in text[:100]
+        and not {"\n", "}"} & set(text[at : at + 1000].rstrip())
+    ):
+        return f"the JSON stops early, so the file seems cut short ({error.msg}). Restore it"
+    return f"is not valid JSON ({error.msg}). Correct or restore the file"
