@@ -16,6 +16,7 @@ from tunewell.catalog.writing import Output
 from tunewell.core.errors import Error
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import canonical
+from tunewell.formats import compression
 from tunewell.formats.registry import format_of
 from tunewell.formats.source import Source, strictly
 from tunewell.store.codec import NO_BUILD, Keep, Record, Report
@@ -127,7 +128,7 @@ class Pruner:
             FolderStore(self.path, self._report).retain(keep)
         elif name == "sqlite":
             SqliteStore(self.path).retain(keep)
-        elif name == "json" and self.path.suffix.lower() not in (".gz", ".bz2"):
+        elif name == "json" and self.path.suffix.lower() not in compression.SUFFIXES:
             JsonStore(self.path).retain(keep)
         else:
             Output(self.path, name, [self.path]).write(filter(keep, self.records()))
