@@ -10,6 +10,7 @@ from typing import Any
 from tunewell.core.errors import FormatError
 from tunewell.core.records import HARMFUL, NOTHING, Measurement, StoredDecision
 from tunewell.core.values import Problem
+from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
 from tunewell.formats.exporting import Export, Files, note, subject
 from tunewell.formats.searches import (
@@ -22,8 +23,6 @@ from tunewell.formats.searches import (
     export_searches,
     mention_other_winner,
     milliseconds,
-    stamp_of,
-    taken_at,
     with_decision,
 )
 from tunewell.formats.source import LeftOut, Source

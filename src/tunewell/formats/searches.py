@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from tunewell.core.records import NOTHING, Measurement, StoredDecision
@@ -64,24 +63,6 @@ def milliseconds(value: Any, scale: float = 1.0) -> float | None:
     if value is None or is_not_finite(value):
         return None
     raise Invalid(f"the time must be a number, not {shown(value)}")
-
-
-def taken_at(stamp: Any) -> str:
-    """A timestamp in the records' form, or nothing if it is not one."""
-    if type(stamp) is not str or not stamp.isascii():
-        return ""
-    if len(stamp) == 32 and stamp.endswith("+00:00"):
-        return f"{stamp[:10]}T{stamp[11:23]}Z"
-    try:
-        moment = datetime.fromisoformat(stamp)
-        moment = moment.astimezone(UTC) if moment.tzinfo else moment
-    except (ValueError, OverflowError):
-        return ""
-    return moment.isoformat(timespec="milliseconds")[:23] + "Z"
-
-
-def stamp_of(taken: str) -> dict[str, str]:
-    return {"timestamp": taken.replace("T", " ").replace("Z", "+00:00")} if taken else {}
 
 
 def export_searches(export: Export, write: Callable[[Export, Search], str]) -> Files:

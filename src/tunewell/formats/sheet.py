@@ -125,6 +125,10 @@ class Sheet:
         except csv.Error as error:
             raise self._malformed(error) from None
 
+    def column(self, at: int) -> Iterator[str]:
+        """All of one column's cells, for a cell whose meaning depends on the others."""
+        return (row[at] for row in self._looking_ahead(None) if at < len(row))
+
     def points_are_decimal(self) -> bool:
         """Whether `float` reads this file's fractions rightly."""
         return (self._survey(_SAMPLE_ROWS).mark or ("." if self._delimiter == "," else None)) == "."
@@ -181,11 +185,10 @@ class Sheet:
     def _survey(self, most_rows: int | None) -> _Survey:
         if most_rows not in self._surveys:
             cells: dict[int, set[str]] = {column: set() for column in self.value_columns + self.time_columns}
-            with contextlib.suppress(csv.Error):  # The reading itself will get there, and name the line.
-                for row in itertools.islice(_Rows(self._source, self._above, self._delimiter), 1, most_rows):
-                    for column, seen in cells.items():
-                        if column < len(row) and len(seen) < _MOST_SURVEYED:
-                            seen.add(row[column].strip()[:MOST_NUMBER_LETTERS])
+            for row in self._looking_ahead(most_rows):
+                for column, seen in cells.items():
+                    if column < len(row) and len(seen) < _MOST_SURVEYED:
+                        seen.add(row[column].strip()[:MOST_NUMBER_LETTERS])
             in_times, in_values = (
                 {mark_shown_by(cell) for column in columns for cell in cells[column]} - {None}
                 for columns in (self.time_columns, self.value_columns)
@@ -197,6 +200,10 @@ class Sheet:
                 {column for column in self.value_columns if "," in map(mark_shown_by, cells[column])},
             )
         return self._surveys[most_rows]
+
+    def _looking_ahead(self, most_rows: int | None) -> Iterator[list[str]]:
+        with contextlib.suppress(csv.Error):  # The reading itself will get there, and name the line.
+            yield from itertools.islice(_Rows(self._source, self._above, self._delimiter), 1, most_rows)
 
     def _mend(self, row: list[str]) -> bool:
         """Make an odd row as wide as the header. False if it holds no data."""

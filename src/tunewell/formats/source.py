@@ -25,11 +25,11 @@ def ignore(_: object) -> None:
 
 
 class LeftOut(FormatError):
-    """A record that is readable but that no database may hold, such as one with a time of zero."""
+    """What is left out of a file that is otherwise sound: a row with a time of zero, or an unclear date."""
 
 
 def strictly(left_out: Report) -> Report:
-    """A `Report` that stops at any damage, and passes on only the records that no database may hold."""
+    """A `Report` that stops at any damage, and passes on only what is `LeftOut`."""
 
     def report(fault: FormatError) -> None:
         if not isinstance(fault, LeftOut):

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunewell.core.errors import NewerFormat
 from tunewell.core.records import NOTHING, Measurement
+from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
 from tunewell.formats.exporting import POSITION, Export, Files, in_order, note, position
 from tunewell.formats.searches import (
@@ -21,8 +22,6 @@ from tunewell.formats.searches import (
     export_searches,
     mention_other_winner,
     milliseconds,
-    stamp_of,
-    taken_at,
     with_decision,
 )
 from tunewell.formats.source import Source

@@ -9,11 +9,12 @@ from operator import itemgetter
 from typing import Any
 
 from tunewell.core.records import NOTHING, STATUSES, Build, Measurement, StoredDecision
-from tunewell.core.values import canonical, describe
+from tunewell.core.values import Config, canonical, describe
 from tunewell.formats.cells import read_text
 from tunewell.formats.sheet import Sheet, find_header, folded
 from tunewell.formats.source import LeftOut, Source
 from tunewell.formats.table_columns import BUILD_COLUMNS, Columns, header_score, is_recased
+from tunewell.formats.table_dates import Dates
 from tunewell.store.codec import NO_BUILD, Invalid, Record, decision_of, spread_of, status_of, text_of
 from tunewell.store.identity import natural_order
 from tunewell.store.json_text import loads
@@ -53,7 +54,7 @@ class Fastest:
     """The decisions of a plain table: each problem's fastest `ok` row. Equal problems must be one object."""
 
     def __init__(self) -> None:
-        self._best: dict[tuple[str, str], dict[int, tuple[float, Any, Any]]] = {}
+        self._best: dict[tuple[str, str], dict[int, Any]] = {}
 
     def watch(self, measurements: Iterator[Measurement]) -> Iterator[Measurement]:
         kernel = device = None
@@ -64,17 +65,18 @@ class Fastest:
                     kernel, device = each.kernel, each.device
                     owned = self._best.setdefault((kernel, device), {})
                 best = owned.get(id(each.problem))
-                if (
-                    best is None
-                    or time_ms < best[0]
-                    or (time_ms == best[0] and natural_order(each.config) < natural_order(best[2]))
-                ):
-                    owned[id(each.problem)] = time_ms, each.problem, each.config
+                if best is None or time_ms < best[0] or (time_ms == best[0] and _wins_tie(each, *best[2:])):
+                    owned[id(each.problem)] = time_ms, each.problem, each.config, each.taken
 
     def decisions(self) -> Iterator[StoredDecision]:
         for (kernel, device), owned in self._best.items():
-            for time_ms, problem, config in owned.values():
-                yield StoredDecision(kernel, device, NO_BUILD, "", problem, config, time_ms)
+            for time_ms, problem, config, taken in owned.values():
+                yield StoredDecision(kernel, device, NO_BUILD, "", problem, config, time_ms, taken=taken)
+
+
+def _wins_tie(row: Measurement, config: Config, taken: str) -> bool:
+    """The smaller config, and of its rows the latest, so that the order of the rows does not matter."""
+    return (natural_order(row.config), taken) < (natural_order(config), row.taken)
 
 
 class _Group:
@@ -130,6 +132,7 @@ class _Reader:
         self._notes = _Group(sheet, groups["notes"]) if groups["notes"] else None
         self._unnamed = [at for at in columns.unnamed if at]  # A first one is the index that pandas writes.
         self._texts: dict[str, str] = {}
+        self._dates = Dates(source, sheet, columns)
         self._builds: dict[tuple[str, ...], Build] = {}
         self._decided: dict[object, tuple[int, StoredDecision]] = {}
         sheet.value_columns = [*groups["problem"].values(), *groups["config"].values()]
@@ -244,7 +247,7 @@ class _Reader:
             spread_of(self._number(spread, "spread_ms")) if spread else None,
             (self._arguments and self._arguments.of(row)) or NOTHING,
             self._text(run),
-            self._text(taken),
+            self._dates.of(taken),
             (self._notes and self._notes.of(row)) or NOTHING,
         )
 

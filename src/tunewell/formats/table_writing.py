@@ -15,6 +15,7 @@ from tunewell.formats.sheet import MOST_CELL_LETTERS, MOST_COLUMNS
 from tunewell.formats.source import MOST_LINE_BYTES
 from tunewell.formats.table import Fastest
 from tunewell.formats.table_columns import BUILD_COLUMNS, GROUPS, column_name
+from tunewell.formats.table_dates import write_taken
 from tunewell.store.codec import NO_BUILD, Record, compact
 from tunewell.store.identity import PerObject
 from tunewell.store.whole_file import MOST_BYTES, too_large
@@ -106,11 +107,12 @@ def _lines(rows: list[Measurement], marks: dict[int, str] | None) -> Iterator[li
     header += ["spread_ms", *BUILD_COLUMNS, "run", "taken"] * has_provenance
     yield [*header, *arguments.header, *notes.header, *["decision"] * (marks is not None)]
     text = PerObject(lambda each: _fitting(write_text(each)))
+    taken = PerObject(lambda each: _fitting(write_taken(each)))
     for number, row in enumerate(rows):
         cells: list[Any] = [text(row.kernel)] if has_kernel else []
         cells += [text(row.device), *problem.of(row.problem), *config.of(row.config), row.time_ms, row.status]
         if has_provenance:
-            cells += [row.spread_ms, *map(text, row.build), text(row.run), text(row.taken)]
+            cells += [row.spread_ms, *map(text, row.build), text(row.run), taken(row.taken)]
         if arguments.header or notes.header:
             cells += arguments.of(row.arguments) + notes.of(row.notes)
         if marks is not None:
