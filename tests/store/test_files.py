@@ -113,7 +113,7 @@ def test_json_as_an_editor_saves_it(tmp_path, encoding):
 def test_unchanged_json_is_not_parsed_again(tmp_path, monkeypatch):
     store = open_store(written(tmp_path / "a.json", sample()))
     held(store)
-    monkeypatch.setattr(json_file, "parse_json", None)
+    monkeypatch.setattr(json_file, "JsonText", None)
     store.publish(decided(9))
     assert held(store) == spelt([*sample(), decided(9)])
 

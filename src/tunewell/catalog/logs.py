@@ -67,8 +67,8 @@ def _lines(path: Path, report: Report) -> Iterator[_Line]:
             if len(line) <= LONGEST_LINE or line.endswith("\n"):
                 yield number, line
                 continue
-            cause = f"is over the limit of {LONGEST_LINE >> 20} MiB for a line, so no miss is read from it"
-            report(FormatError(f"{path}: line {number}: {cause}. Give each miss a line of its own."))
+            cause = f"is over the limit of {LONGEST_LINE >> 20} MiB for a line"
+            report(FormatError(f"{path}: line {number}: {cause} (give each miss a line of its own)."))
             while line and not line.endswith("\n"):
                 line = text.readline(LONGEST_LINE)
 

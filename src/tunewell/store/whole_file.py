@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import io
 import os
 import stat
 import time
@@ -18,7 +19,7 @@ from tunewell.core.values import Problem
 from tunewell.store.memory import Listing, MemoryStore
 
 MOST_BYTES = 1 << 30
-_MOST_PIPED_IN_MEMORY = 256 << 20
+_MOST_PIPED_BYTES = 256 << 20  # A pipe does not say how long it is, so all up to its limit must be held.
 # A file's times are coarse, so one that was written this recently can change again and look the same.
 _UNSETTLED_SECONDS = 2.0
 _STALE_ATTEMPTS = 5
@@ -97,16 +98,15 @@ def read_limited(path: Path) -> bytes:
         raise FormatError(too_large(path))
     if stat.S_ISREG(status.st_mode):
         return path.read_bytes()
-    import tempfile
-
-    # A pipe does not say how long it is, so it waits on disk until it is known to be within the limit.
-    with open(path, "rb") as pipe, tempfile.SpooledTemporaryFile(_MOST_PIPED_IN_MEMORY) as spool:
+    held = io.BytesIO()
+    with open(path, "rb") as pipe:
         while piece := pipe.read(1 << 20):
-            spool.write(piece)
-            if spool.tell() > MOST_BYTES:
-                raise FormatError(too_large(path))
-        spool.seek(0)
-        return spool.read()
+            held.write(piece)
+            if held.tell() > _MOST_PIPED_BYTES:
+                raise FormatError(
+                    f"{path}: is over the limit of {_MOST_PIPED_BYTES >> 20} MiB for a pipe. Save it first."
+                )
+    return held.getvalue()
 
 
 @contextlib.contextmanager
