@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import json
+import lzma
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def test_the_suite_covers_every_format():
 
 
 @every_kind
-@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_it_is_detected_by_content(kind, pack):
     assert format_of(Source(Path("anything.dat"), pack(data_of(kind)))).name == KINDS[kind][0]
 
@@ -47,7 +48,7 @@ def test_it_is_detected_by_content(kind, pack):
 @every_kind
 def test_a_compressed_file_reads_the_same(kind, tmp_path):
     path = made(kind, tmp_path)
-    for suffix, pack in (".gz", gzip.compress), (".bz2", bz2.compress):
+    for suffix, pack in (".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress):
         assert content(saved(tmp_path / (path.name + suffix), pack(path.read_bytes()))) == content(path)
 
 
@@ -83,7 +84,8 @@ def test_a_round_trip_gives_an_equal_file(kind, native, tmp_path):
     back = tmp_path / "out" / path.name
     ran = tunewell("convert", tmp_path / native, back, "--to", name)
     if kind in WRITTEN:
-        assert (ran.status, ran.err) == (0, "")
+        assert ran.status == 0
+        assert "legacy layout" in ran.err if kind == "migraphx-legacy" else ran.err == ""
         assert as_its_tool_reads(back) == as_its_tool_reads(path)
         assert tunewell("diff", path, back, "--exact").status == 0
     else:
@@ -106,6 +108,7 @@ def test_a_merge_keeps_the_format_where_the_suffix_fits(kind, tmp_path):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: ("\n" + text.replace("\n", " \n\n") + "\n").encode(),

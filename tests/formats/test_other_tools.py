@@ -307,7 +307,7 @@ def test_a_writer_says_what_is_missing_or_lost(tmp_path):
     )
     for to, losses in (
         ("kernel-tuner", ["build, run", "no status wrong_result", "problem_size holds n", "time limit"]),
-        ("t4", ["kernel, device, problem"]),
+        ("t4", ["kernel, problem"]),
         ("migraphx", ["measurements: 6 left out", "times: 1 left out", "no GPU"]),
     ):
         ran = tunewell("convert", source, out, "--to", to)

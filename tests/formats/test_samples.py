@@ -76,7 +76,7 @@ def test_searches(pattern, statuses, config, time_ms):
 @pytest.mark.parametrize(
     ("device", "counts", "sizes", "solution", "time_ms"),
     [
-        ("gfx942", (100, 1, 1), [4096, 40, 4096], "Gemm_Hipblaslt_TN_23386", 0.0179643),
+        ("gfx942", (99, 1, 0), [4096, 40, 4096], "Gemm_Hipblaslt_TN_23386", 0.0179643),
         ("gfx1151", (31, 6, 2), [512, 1, 768, 512, 38400, 512], "Gemm_Rocblas_-9", 0.00968476),
     ],
 )
@@ -84,7 +84,9 @@ def test_tunableop(device, counts, sizes, solution, time_ms):
     decisions, measurements = opened(f"tunableop/{device}*")
     defaults = sum(each.config["solution"] == "Default" for each in decisions)
     assert (len(decisions), len({each.kernel for each in decisions}), defaults) == counts
-    assert len(measurements) == len(decisions)
+    assert [each.time_ms for each in measurements if each.status == "ok"] == [
+        each.time_ms for each in decisions
+    ]
     (found,) = [each for each in decisions if list(each.problem.values()) == sizes]
     assert (found.device.partition(":")[0], found.config["solution"], found.time_ms) == (
         device,

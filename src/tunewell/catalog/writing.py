@@ -16,7 +16,7 @@ from tunewell.catalog.reading import foreign_format, read_all
 from tunewell.core.errors import Error, FormatError, did_you_mean
 from tunewell.core.files import partial_beside, write_whole
 from tunewell.core.records import Measurement
-from tunewell.formats import compression, migraphx
+from tunewell.formats import compression, fused_moe, migraphx, tunableop
 from tunewell.formats.compression import compressing, pieces_of, uncompressed
 from tunewell.formats.exporting import Export, Files
 from tunewell.formats.folders import members
@@ -33,7 +33,7 @@ _WRITERS = {each.name: each.write for each in FORMATS if each.write}
 _EXPORTERS = {each.name: each.export for each in FORMATS if each.export}
 _BY_NAME = {each.name: each for each in FORMATS}
 FORMAT_NAMES = (*_WRITERS, "sqlite", "folder", *_EXPORTERS)
-_ALIASES = {"csv": "table", "db": "sqlite"}
+_ALIASES = {"csv": "table", "db": "sqlite", fused_moe.BLOCK_FP8: "fused-moe"}
 _MANY_FILES = {each.name for each in FORMATS if each.holds_one_problem}
 
 
@@ -49,11 +49,14 @@ class Output:
     ) -> None:
         self.path = path
         self.format = _format_for(path, _shared_format(inputs, path) if like_inputs and to is None else to)
+        self.label = self.format  # What its tool would call it.
+        self.copies: list[str] = []  # The files that a name with `%d` stood for.
         self.losses: list[str] = []
         self.counts: list[int] | None = None  # Decisions, then measurements.
         self._is_folder = self.format == "folder" or (
             self.format in _MANY_FILES and (path.is_dir() or not path.suffix)
         )
+        self._is_for_each_gpu = self.format == "tunableop" and tunableop.ORDINAL in path.name
         self._is_input = path.exists() and any(each.exists() and path.samefile(each) for each in inputs)
         self._seen = _signature(path)
         self._started_ns = time.time_ns()
@@ -64,6 +67,11 @@ class Output:
         path = Path(os.path.realpath(self.path))
         files = self._exported(records) if self.format in _EXPORTERS else None
         path.parent.mkdir(parents=True, exist_ok=True)
+        if files and self._is_for_each_gpu:
+            (data,) = files.values()
+            self.copies = tunableop.names_for_each_gpu(path)
+            _fill_folder(path.parent, dict.fromkeys(self.copies, data))
+            return
         if self._is_folder:
             if files is None:
                 replace_folder(path, records, self._started_ns)
@@ -89,7 +97,7 @@ class Output:
         """The files, which are read back first, so that nothing is written that could not be read."""
         export = Export(self.format, records, self.path, is_folder=self._is_folder)
         files = _EXPORTERS[self.format](export)
-        self.losses, self.counts = export.losses, [0, 0]
+        self.label, self.losses, self.counts = export.name, export.losses, [0, 0]
         for name, data in files.items():
             place = self.path / name if self._is_folder else self.path
             try:
@@ -212,6 +220,8 @@ def _format_for(path: Path, to: str | None) -> str:
             f"The name {path} does not tell which format to write. End it in .json, .db, .csv or .csv.gz, "
             f"leave out the suffix for a folder, or give --to.{bundling}"
         )
+    if compressed and name == "tunableop" and tunableop.ORDINAL in path.name:
+        raise Error(f"PyTorch reads no compressed file. Leave {path.suffix} out of {path}.")
     if compressed and name == "sqlite":
         raise Error(f"A SQLite database cannot be compressed. Leave {path.suffix} out of {path}.")
     return name

@@ -111,7 +111,9 @@ class Inputs:
                     f"warning: {output.path} cannot hold the binaries and selectors of {path}, "
                     "only its records."
                 )
-        layout = f" in the {output.format} format" if output.counts else ""
+        layout = f" in the {output.label} format" if output.counts else ""
+        if output.copies:
+            layout += f", once for each GPU: {output.copies[0]} and {len(output.copies) - 1} more"
         print(printable(f"Wrote {amounts(*(output.counts or counts))} to {output.path}{layout}."))
 
 

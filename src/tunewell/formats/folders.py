@@ -1,4 +1,4 @@
-"""A folder of fused-MoE configs, or Triton's cache folder, as one database."""
+"""A folder of fused-MoE or block-FP8 configs, or Triton's cache folder, as one database."""
 
 from __future__ import annotations
 
@@ -61,7 +61,8 @@ def require_members(root: Path, remark: Remark = ignore) -> list[Member]:
     if not (found := members(root, remark)):
         raise FormatError(
             f"{root}: this folder is not a tunewell database, as it has no file named tunewell-folder, and "
-            "it holds no fused-MoE configs or *.autotune.json files. Name a home, a store, or a file in it."
+            "it holds no fused-MoE or block-FP8 configs or *.autotune.json files. "
+            "Name a home, a store, or a file in it."
         )
     return found
 

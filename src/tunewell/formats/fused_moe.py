@@ -1,4 +1,7 @@
-"""The fused-MoE configs of vLLM and SGLang: a config for each token count. The file's name says the rest."""
+"""The fused-MoE and block-FP8 configs of vLLM and SGLang: a config for each token count.
+
+The file's name says the rest. It starts with E and N for a mixture of experts, and N and K for a matmul.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,15 @@ from tunewell.formats.source import Source
 from tunewell.store.codec import Invalid, Record, shown
 from tunewell.store.identity import sorted_text
 
+BLOCK_FP8 = "block-fp8"
+
 _OWN = "fused_moe"
 _VERSION = "triton_version"
 _SIGN = re.compile(r'"[0-9]+"\s*:\s*\{')
-_NAME = re.compile(r"(E=[0-9]+,.*?)(_down)?\.json")
+_NAME = re.compile(r"((?:E=[0-9]+|N=[0-9]+,K=[0-9]+),.*?)(_down)?\.json")
 _COMMA = re.compile(r",(?=\w+=)")
 _SIZES = re.compile(r"([0-9]{1,18})|\[[0-9]{1,18}(?:, ?[0-9]{1,18})*\]")
-_FIELD_ORDER = ["E", "N", "device_name", "dtype", "block_shape", "per_channel_quant"]
+_FIELD_ORDER = ["E", "N", "K", "device_name", "dtype", "block_shape", "per_channel_quant"]
 _WHOLE = frozenset({int, bool})
 _NEEDED = {"BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"}
 
@@ -35,7 +40,7 @@ def detect(source: Source) -> bool:
 
 
 def is_named_so(name: str) -> bool:
-    return name.startswith("E=") and name.endswith(".json")
+    return name.startswith(("E=", "N=")) and name.endswith(".json")
 
 
 def read(source: Source) -> Iterator[Record]:
@@ -45,7 +50,9 @@ def read(source: Source) -> Iterator[Record]:
     name, build = source.name, source.build
     device, fields = _meaning(name)
     if not fields:
-        source.remark(f"{source.path}: is not named E=...,N=...,device_name=....json, so only M is known.")
+        source.remark(
+            f"{source.path}: its name does not start E=...,N=... or N=...,K=..., so only M is known."
+        )
     own: dict[str, Any] = {"name": name, "folder": source.subfolder} if fields else {}
     counts: dict[int, dict[str, Any]] = {}
     for key, config in top.items():
@@ -101,6 +108,8 @@ def _meaning(name: str) -> tuple[str, Problem]:
 
 
 def export(export: Export) -> Files:
+    if export.decisions and all(_is_matmul(_upper(each.problem)) for each in export.decisions):
+        export.name = BLOCK_FP8
     groups: dict[str, list[tuple[StoredDecision, int]]] = {}
     names: dict[object, str] = {}
 
@@ -136,15 +145,19 @@ def _split(decision: StoredDecision) -> tuple[int, Problem]:
         raise Invalid("a config without BLOCK_SIZE_M, BLOCK_SIZE_N and BLOCK_SIZE_K")
     if _bad_size(decision.config):
         raise Invalid("a config whose sizes are not whole numbers")
-    problem = decision.problem
-    fields = {
-        name.upper() if name in ("m", "e", "n") and name.upper() not in problem else name: value
-        for name, value in problem.items()
-    }
+    fields = _upper(decision.problem)
     count = fields.pop("M", None)
     if type(count) is not int or not 0 <= count < 10**18 or not decision.config:
         raise Invalid("a problem without the token count M")
     return count, fields
+
+
+def _upper(problem: Problem) -> Problem:
+    """The sizes under the capitals that the tools give them."""
+    return {
+        name.upper() if name in ("m", "e", "n", "k") and name.upper() not in problem else name: value
+        for name, value in problem.items()
+    }
 
 
 def _place(export: Export, decision: StoredDecision, fields: Problem) -> str:
@@ -155,15 +168,23 @@ def _place(export: Export, decision: StoredDecision, fields: Problem) -> str:
         name = _name(decision.device, fields)
     place = f"{folder}/{name}" if folder and type(folder) is str else name
     if export.is_folder:
-        if not (decision.device and fields.keys() >= {"E", "N"}):
-            raise Invalid("a decision without the E, N and device that name its file")
+        if not (decision.device and "N" in fields and fields.keys() & {"E", "K"}):
+            raise Invalid("a decision without the device and the E and N, or N and K, that name its file")
         is_inside = all(part and not part.startswith(".") for part in place.split("/"))
         is_a_name = "/" not in name and "\\" not in place and place.isprintable() and len(name.encode()) < 256
         if not (is_inside and is_a_name and _meaning(name) == (decision.device.replace(" ", "_"), fields)):
             raise Invalid("a device or problem that makes no file name")
+        if _is_matmul(fields) and name != own.get("name") and not fields.keys() >= {"dtype", "block_shape"}:
+            export.say(
+                "vLLM and SGLang look for a matmul's file by its dtype and block_shape too, so add those"
+            )
         if device_of_key(decision.device):
             export.say(f"put the GPU's name as PyTorch gives it in place of {decision.device} in the names")
     return place
+
+
+def _is_matmul(fields: Problem) -> bool:
+    return "K" in fields and "E" not in fields
 
 
 def _name(device: str, fields: Problem) -> str:

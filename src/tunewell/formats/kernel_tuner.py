@@ -17,7 +17,6 @@ from tunewell.formats.searches import (
     HEADER,
     KERNEL_TUNER,
     T4,
-    T4_UNIT,
     TIMINGS,
     Search,
     export_searches,
@@ -26,6 +25,7 @@ from tunewell.formats.searches import (
     with_decision,
 )
 from tunewell.formats.source import LeftOut, Source
+from tunewell.formats.t4_results import is_unit, kept_result, rescaled, scale_of, timing_of
 from tunewell.store.codec import NO_BUILD, Invalid, Record, shown, text_of
 from tunewell.store.identity import natural_order, sorted_text
 
@@ -202,12 +202,18 @@ def _entry(export: Export, each: Measurement, objective: str) -> dict[str, Any]:
 
 
 def _from_elsewhere(each: Measurement) -> dict[str, Any]:
-    result = {} if T4_UNIT in each.notes else note(each, T4)
-    times, measured = result.get("times"), result.get("measurements")
-    entry = {ours: times[its] for ours, its in TIMINGS.items() if type(times) is dict and its in times}
-    for item in measured if type(measured) is list else ():
-        if type(item) is dict and type(name := item.get("name")) is str and name not in ("time", "__error__"):
-            entry[name] = item.get("value")
+    """Kernel Tuner's times are all in milliseconds."""
+    result, unit = kept_result(each)
+    times = rescaled(times, scale_of(unit)) if type(times := result.get("times")) is dict else {}
+    if "compilation_time" in times:  # The schema's name for it, which few files use.
+        times = {"compilation": times["compilation_time"]} | times
+    entry = {ours: times[its] for ours, its in TIMINGS.items() if its in times}
+    timing = timing_of(result)
+    for item in measured if type(measured := result.get("measurements")) is list else ():
+        name = item.get("name") if type(item) is dict and item is not timing else None
+        if type(name) is str and name not in ("time", "__error__"):
+            scale = scale_of(item["unit"]) if is_unit(item.get("unit")) else 1.0
+            entry[name] = rescaled(item.get("value"), scale)
     return entry | ({"timestamp": result["timestamp"]} if "timestamp" in result else stamp_of(each.taken))
 
 

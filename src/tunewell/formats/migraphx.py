@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunewell.core.records import StoredDecision
+from tunewell.core.records import Build, StoredDecision
 from tunewell.core.values import Problem, canonical, digest
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import MOST_LEVELS, Document, decode_with_care, dumps
@@ -36,6 +36,10 @@ _SCHEMA = """CREATE TABLE solutions (
     PRIMARY KEY (device_key, problem_key)) WITHOUT ROWID"""
 _SHAPE_FIELDS = Memo(lambda at: (f"lens{at}", f"strides{at}", f"type{at}"))
 _MOST_SHAPES = 256
+# Later releases give each shape this key too, and match no shape that lacks it.
+_ADDED_KEY = "dyn_strides"
+# A cache that outlived an upgrade has one problem in both forms, so the newer form is a build of its own.
+_NEWER_SHAPES = Build(toolchain=digest(_OWN, _ADDED_KEY))
 
 # Where it is, for errors; its device, or None in the legacy layout; and its entries.
 _Section = tuple[str, Any, Iterable[Any]]
@@ -75,8 +79,10 @@ def read(source: Source) -> Iterator[Record]:
                 notes: dict[str, Any] = {POSITION: len(decided), _OWN: own}
                 if type(identity) is tuple:  # A store may take 2.0 for 2, which MIGraphX does not.
                     notes[_OWN] = own | {"key": key}
-                fields = kernel, label, NO_BUILD, "", problem, config, None, "", "", notes
-                earlier = decided.setdefault((label, kernel, identity), new(StoredDecision, fields))
+                is_newer = type(identity) is bytes and _ADDED_KEY in key["problem"][0]
+                build = _NEWER_SHAPES if is_newer else NO_BUILD
+                fields = kernel, label, build, "", problem, config, None, "", "", notes
+                earlier = decided.setdefault((label, kernel, is_newer, identity), new(StoredDecision, fields))
                 if earlier[5] != config:
                     raise Invalid("an earlier entry has another solution for the same problem")
             except Invalid as cause:
@@ -197,14 +203,15 @@ def _problem(key: dict[str, Any], words: Memo[Any]) -> tuple[Problem, object]:
 def _shape_fields(shapes: list[Any]) -> Problem:
     fields: Problem = {}
     try:
+        is_newer = _ADDED_KEY in shapes[0]
         for at, shape in enumerate(shapes):
-            if len(shape) != 5 or not shape["dynamic_dimensions"] == [] == shape["sub_shapes"]:
+            if len(shape) != 5 + is_newer or not shape["dynamic_dimensions"] == [] == shape["sub_shapes"]:
                 return {}
-            if at == _MOST_SHAPES:
+            if at == _MOST_SHAPES or (is_newer and shape[_ADDED_KEY] != []):
                 return {}
             lens, strides, dtype = _SHAPE_FIELDS[at]
             fields[lens], fields[strides], fields[dtype] = shape["lens"], shape["strides"], shape["type"]
-    except (TypeError, KeyError):
+    except (TypeError, LookupError):
         return {}
     return fields
 
@@ -266,6 +273,15 @@ def export(export: Export) -> Files:
                 "unknown, so MIGraphX will match them to no GPU. Name it in full with --legacy-device or "
                 "--device, as in gfx942:sramecc+:xnack-:cu=304:wave=64"
             )
+    if not has_devices:
+        export.say(
+            "no entry names a device, so it has the legacy layout, which current MIGraphX does not read. For "
+            "that, name the GPU with --device, as in gfx942:sramecc+:xnack-:cu=304:wave=64"
+        )
+    if any(each.build == _NEWER_SHAPES for each in export.decisions) and (
+        older := sum(not _is_newer(each) and "lens0" in each.problem for each in export.decisions)
+    ):
+        export.say(f"{older:,} entries have shapes without {_ADDED_KEY}, which only older MIGraphX matches")
     if is_database:
         return {"problem_cache.db": _database(sections.values())}
     top = list(map(list, sections.values())) if has_devices else sections.get("", (None, []))[1]
@@ -279,6 +295,11 @@ def _has_label(device: Any, label: str) -> bool:
         return False
 
 
+def _is_newer(decision: StoredDecision) -> bool:
+    """Records that never came from MIGraphX are written for the current one."""
+    return decision.build == _NEWER_SHAPES or _OWN not in decision.notes
+
+
 def _key(decision: StoredDecision, words: Memo[Any]) -> dict[str, Any]:
     problem = decision.problem
     candidates = [note(decision, _OWN).get("key")]
@@ -290,13 +311,15 @@ def _key(decision: StoredDecision, words: Memo[Any]) -> dict[str, Any]:
         shapes = [
             dict(zip(("lens", "strides", "type"), map(problem.get, each), strict=True)) for each in names
         ]
-        candidates.append(
-            {"problem": [each | {"dynamic_dimensions": [], "sub_shapes": []} for each in shapes]}
-        )
+        empty: dict[str, Any] = {"dynamic_dimensions": [], "sub_shapes": []}
+        empty |= {_ADDED_KEY: []} if _is_newer(decision) else {}
+        candidates.append({"problem": [each | empty for each in shapes]})
     for candidate in candidates:
         if type(candidate) is dict and "problem" in candidate:
             key = candidate | {"name": decision.kernel}
-            if _problem(key, words)[0] == problem:
+            # The first release stored shapes of the newer form whole, under `problem`.
+            is_whole = type(key["problem"]) is list and {"name": decision.kernel} | problem == key
+            if is_whole or _problem(key, words)[0] == problem:
                 return key
     return {"name": decision.kernel, "problem": problem}
 

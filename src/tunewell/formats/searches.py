@@ -18,7 +18,6 @@ from tunewell.store.identity import PerObject, natural_order, quick_canonical
 # The notes that keep a file's entry, and the rest of the file.
 KERNEL_TUNER, T4 = "kernel_tuner", "t4"
 HEADER = "_header"
-T4_UNIT = "t4_unit"  # The unit of the times in a T4 entry, where it is not the millisecond.
 _OWN_NOTES = frozenset({KERNEL_TUNER, T4, KERNEL_TUNER + HEADER, T4 + HEADER})
 # Kernel Tuner's name and T4's for the same part of an entry.
 TIMINGS = {

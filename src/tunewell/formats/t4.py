@@ -1,4 +1,4 @@
-"""T4, the open format for tuning results: one search, with no kernel, device or problem named."""
+"""T4, the open format for tuning results: one search, with no kernel or problem named."""
 
 from __future__ import annotations
 
@@ -16,39 +16,31 @@ from tunewell.formats.searches import (
     HEADER,
     KERNEL_TUNER,
     T4,
-    T4_UNIT,
     TIMINGS,
     Search,
     export_searches,
     mention_other_winner,
-    milliseconds,
     with_decision,
 )
 from tunewell.formats.source import Source
-from tunewell.store.codec import NO_BUILD, Invalid, Record, shown
+from tunewell.formats.t4_results import (
+    STATUSES,
+    UNIT,
+    Result,
+    is_unit,
+    kept_result,
+    outcome,
+    rescaled,
+    scale_of,
+    timing_of,
+    unit_of,
+)
+from tunewell.store.codec import NO_BUILD, Invalid, Record, shown, text_of
 from tunewell.store.identity import natural_order, sorted_text
 
 _SIGNS = ("schema_version", "timeunit", "invalidity", "configuration")
-_STATUSES = {
-    "correct": "ok",
-    "constraints": "compile_error",  # A restriction ruled it out, so it never ran.
-    "compile": "compile_error",
-    "runtime": "launch_error",
-    "correctness": "wrong_result",
-    "timeout": "timeout",
-}
-_INVALIDITIES = {status: word for word, status in _STATUSES.items()} | {"crash": "runtime"}
-_SCALES = {
-    word + plural: scale
-    for scale, words in (
-        (1e3, "s sec second"),
-        (1.0, "ms msec millisecond milisecond"),
-        (1e-3, "us usec microsecond \u00b5s \u03bcs"),
-        (1e-6, "ns nsec nanosecond"),
-    )
-    for word in words.split()
-    for plural in (("", "s") if len(word) > 2 else ("",))
-}
+_INVALIDITIES = {status: word for word, status in STATUSES.items()} | {"crash": "runtime"}
+_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,19}))|-?[0-9]{1,30}\.[0-9]{1,30}")
 
 
 def detect(source: Source) -> bool:
@@ -64,22 +56,25 @@ def read(source: Source) -> Iterator[Record]:
     try:
         if type(results := header.pop("results", None)) is not list:
             raise Invalid(f"results must be a list, not {shown(results)}")
-        scale = _scale(unit := _unit(header))
+        scale_of(file_unit := _metadata(header).get("timeunit"))
+        device = text_of("device", name) if type(name := _metadata(header).get("device")) is str else ""
     except Invalid as cause:
         raise source.fault("the top level", f"{cause}. Correct or restore the file") from None
     problem: dict[str, Any] = {}
-    measurements, new = [], tuple.__new__
+    measurements, new, is_from_ktt = [], tuple.__new__, _is_from_ktt(header)
     for index, result in enumerate(results):
         try:
             if type(result) is not dict or type(config := result.pop("configuration", None)) is not dict:
                 raise Invalid("a result must be an object, with its configuration as another")
-            status, time_ms = _outcome(result, scale)
+            status, time_ms = outcome(result, unit := unit_of(result, file_unit))
         except Invalid as cause:
             source.report(source.fault(f"results[{index}]", f"{cause}. Correct or remove that result"))
             continue
-        notes = {T4: result} if scale == 1 else {T4: result, T4_UNIT: unit}
+        if is_from_ktt:
+            result["configuration"], config = config, _typed(config)
+        notes = {T4: result} if scale_of(unit) == 1 else {T4: result, UNIT: unit}
         taken = taken_at(result.get("timestamp"))
-        fields = "", "", NO_BUILD, problem, config, status, time_ms, None, NOTHING, "", taken, notes
+        fields = "", device, NO_BUILD, problem, config, status, time_ms, None, NOTHING, "", taken, notes
         measurements.append(new(Measurement, fields))
     # Where the timestamps give the order, a result stays one record in every file that repeats it.
     stamps = [each.taken for each in measurements]
@@ -90,35 +85,23 @@ def read(source: Source) -> Iterator[Record]:
     return iter(with_decision(source, measurements, {T4 + HEADER: {"top": header, "parameters": parameters}}))
 
 
-def _unit(header: dict[str, Any]) -> Any:
-    return metadata.get("timeunit") if type(metadata := header.get("metadata")) is dict else None
+def _metadata(header: dict[str, Any]) -> dict[str, Any]:
+    return metadata if type(metadata := header.get("metadata")) is dict else {}
 
 
-def _scale(unit: Any) -> float:
-    if not unit:
-        return 1.0
-    if (scale := _SCALES.get(str(unit).strip().lower())) is None:
-        raise Invalid(
-            f"the unit of time must be seconds, or milli-, micro- or nanoseconds, not {shown(unit)}"
-        )
-    return scale
+def _is_from_ktt(header: dict[str, Any]) -> bool:
+    return _metadata(header).get("autotuner") == "KTT"
 
 
-def _outcome(result: dict[str, Any], scale: float) -> tuple[str, float | None]:
-    if type(word := result.get("invalidity")) is not str or word not in _STATUSES:
-        raise Invalid(f"invalidity must be one of {', '.join(_STATUSES)}, not {shown(word)}")
-    if word != "correct":
-        return _STATUSES[word], None
-    if type(measured := result.get("measurements", [])) is not list:
-        raise Invalid(f"measurements must be a list, not {shown(measured)}")
-    for item in measured:
-        if type(item) is not dict:
-            raise Invalid(f"a measurement must be an object, not {shown(item)}")
-        if (name := item.get("name")) == "time" or str(name).strip().lower() == "time":
-            return "ok", milliseconds(
-                item.get("value"), _scale(unit) if (unit := item.get("unit")) else scale
-            )
-    return "ok", None
+def _typed(config: dict[str, Any]) -> dict[str, Any]:
+    """KTT writes every value as a string, and reads the numbers among them back as numbers."""
+
+    def typed(value: Any) -> Any:
+        if type(value) is not str or not (number := _NUMBER.fullmatch(value)):
+            return value
+        return int(value) if number[1] else float(value)
+
+    return {name: typed(value) for name, value in config.items()}
 
 
 def export(export: Export) -> Files:
@@ -126,15 +109,13 @@ def export(export: Export) -> Files:
 
 
 def _write(export: Export, search: Search) -> str:
-    kept = search.header(T4)
+    kept, first = search.header(T4), search.measurements[0]
     top = dict(kept["top"]) if type(kept.get("top")) is dict else None
-    unit = None if top is None else _unit(top)
-    scale = _SCALES.get(str(unit or "ms").strip().lower())
-    units = {_SCALES.get(str(each.notes.get(T4_UNIT, "ms")).strip().lower()) for each in search.measurements}
-    if top is None or not scale or units != {scale}:
-        top, scale = {"metadata": {"timeunit": "milliseconds"}, "schema_version": "1.0.0"}, 1.0
-    first = search.measurements[0]
-    if named := [name for name in ("kernel", "device", "problem") if getattr(first, name)]:
+    if top is None or not is_unit(_metadata(top).get("timeunit") or "ms"):
+        top = {"metadata": {"timeunit": "milliseconds"}, "schema_version": "1.0.0"}
+    if first.device:
+        top["metadata"] = _metadata(top) | {"device": first.device}
+    if named := [name for name in ("kernel", "problem") if getattr(first, name)]:
         lists = ", or for tune_params" * bool(search.header(KERNEL_TUNER))
         export.say(f"the t4 format has no place for the {', '.join(named)}{lists}")
     names = kept.get("parameters", search.header(KERNEL_TUNER).get("tune_params_keys"))
@@ -142,7 +123,9 @@ def _write(export: Export, search: Search) -> str:
         search.measurements, key=lambda each: (position(each), each.taken, natural_order(each.config))
     )
     results = [
-        {"configuration": in_order(each.config, names)} | _result(export, each, scale) for each in ordered
+        {"configuration": in_order(_configuration(each, top), names)}
+        | _result(export, each, _metadata(top).get("timeunit"))
+        for each in ordered
     ]
     mention_other_winner(export, search, ordered)
     top.pop("results", None)
@@ -150,18 +133,33 @@ def _write(export: Export, search: Search) -> str:
     return f'{{\n{fields}"results": [\n' + ",\n".join(map(dumps, results)) + "\n]\n}\n"
 
 
-def _result(export: Export, each: Measurement, scale: float) -> dict[str, Any]:
-    result = {name: value for name, value in note(each, T4).items() if name != "configuration"}
-    try:
-        if _scale(each.notes.get(T4_UNIT)) == scale and _outcome(result, scale) == (
-            each.status,
-            each.time_ms,
-        ):
-            return result
-    except Invalid:
-        pass
-    if result:
-        export.say("some results were edited or are in another unit, so only their time and status are kept")
+def _configuration(each: Measurement, top: dict[str, Any]) -> dict[str, Any]:
+    if not _is_from_ktt(top):
+        return each.config
+    if type(spelt := note(each, T4).get("configuration")) is dict and _typed(spelt) == each.config:
+        return spelt
+    return {name: value if type(value) is str else dumps(value) for name, value in each.config.items()}
+
+
+def _result(export: Export, each: Measurement, file_unit: Any) -> Result:
+    result, unit = kept_result(each)
+    if not result:
+        if note(each, T4):
+            export.say("some results were edited, so only their time and status are kept")
+        result = _from_elsewhere(export, each)
+    result = {name: value for name, value in result.items() if name != "configuration"}
+    if scale_of(unit_of(result, file_unit)) == scale_of(unit):
+        return result
+    # It comes from a file in another unit. The kernel's time names its own, and so stays exact.
+    if timing := timing_of(result):
+        named = timing | {"unit": timing.get("unit") or unit or "ms"}
+        result["measurements"] = [named if item is timing else item for item in result["measurements"]]
+    if "times" in result:
+        result["times"] = rescaled(result["times"], scale_of(unit) / scale_of(unit_of(result, file_unit)))
+    return result
+
+
+def _from_elsewhere(export: Export, each: Measurement) -> Result:
     if each.status == "crash":
         export.say("T4 has no status crash, so it became runtime")
     entry = note(each, KERNEL_TUNER)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import csv
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from tunewell.core.forks import lazy
 from tunewell.core.records import NOTHING, Build, Measurement, StoredDecision
-from tunewell.core.values import Problem, digest
+from tunewell.core.values import Problem, canonical, digest
 from tunewell.formats.cells import Ambiguous, mark_shown_by, read_number
+from tunewell.formats.compression import uncompressed
 from tunewell.formats.exporting import POSITION, Export, Files
 from tunewell.formats.source import SIGN_WITHIN, LeftOut, Source
 from tunewell.store.codec import NO_BUILD, Invalid, Record
@@ -20,6 +23,8 @@ from tunewell.store.identity import Memo, PerObject
 _VALIDATORS = "tunableop_validators"
 _TAIL = "tunableop_tail"  # What follows the solution, where that is not just a time.
 _DEVICE, _REQUIRED = "GCN_ARCH_NAME", "PT_VERSION"
+ORDINAL = "%d"  # In a file's name, PyTorch puts the GPU's ordinal in its place.
+_GPUS_IN_A_NODE = 8
 
 _SIGN = re.compile(
     r'(?:^|\r)[ "]*(?:Validator[ "]*([,;\t|])[ "]*\w+[ "]*\1'
@@ -33,7 +38,9 @@ _SIGNATURE = re.compile(
 _GEMM = re.compile(r"[a-zA-Z]{2}(?:_[0-9]+){3}(?:_|$)")
 _TIME = re.compile(r"[0-9]+[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
 _OPERATOR = re.compile(r"[A-Za-z_][\w:<>.\- ]*")
-_NO_TIME = re.compile(r"[-+]?(?:0*+[.,]?0*+|inf|infinity)", re.IGNORECASE)
+# Where no solution ran, PyTorch still writes a line: `Default`, with an infinite time.
+_FAILED = re.compile(r"[-+]?(?:inf|infinity|nan)(?=,|$)", re.IGNORECASE)
+_NO_TIME = re.compile(rf"[-+]?0*+[.,]?0*+|{_FAILED.pattern}", re.IGNORECASE)
 # The format has no quoting, so nothing can make such text harmless. A spreadsheet may split at `;` too.
 _UNSAFE = re.compile(r'(?:^|[,;|])\s*(?:["=@\uff1d]|[-+](?![0-9.]+(?:e[-+]?[0-9]+)?(?:,|$)))')
 
@@ -106,6 +113,11 @@ class _Reader:
                 )
                 config, parts = configs.setdefault(solution, {"solution": solution}), match(signature)
             problem = _problem(parts, transposes, numbers) if parts else {"parameters": signature}
+            if time_ms is None and tail and _FAILED.match(tail):
+                notes = {_VALIDATORS: pairs, POSITION: count, _TAIL: tail}
+                count += 1
+                yield Measurement(kernel, device, build, problem, config, "launch_error", notes=notes)
+                continue
             fields = kernel, device, build, problem, config, "ok", time_ms, None, NOTHING, "", "", shared
             yield new(Measurement, fields)
             if signature not in seen:
@@ -228,7 +240,16 @@ def _problem(parts: re.Match[str], transposes: str, numbers: Mapping[str, int]) 
     return problem
 
 
+def names_for_each_gpu(path: Path) -> list[str]:
+    """For a name with `%d`: those of a full node's GPUs, and any others that are there already."""
+    before, _, after = path.name.partition(ORDINAL)
+    pattern = re.compile(f"{re.escape(before)}[0-9]+{re.escape(after)}")
+    present = filter(pattern.fullmatch, os.listdir(path.parent) if path.parent.is_dir() else ())
+    return sorted({*(f"{before}{at}{after}" for at in range(_GPUS_IN_A_NODE)), *present})
+
+
 def export(export: Export) -> Files:
+    export.decisions += _unsolved(export)
     entries = export.entries(lambda decision: _entry(export, decision))
     lines = [
         ["Validator", *pair]
@@ -245,7 +266,28 @@ def export(export: Export) -> Files:
     ]
     export.cannot_hold("measurements other than the winners'", len(others))
     export.lose_provenance(export.decisions, lambda each: POSITION in each.notes)
+    _check_name(export)
     return {"tunableop_results.csv": "".join(",".join(cells) + "\n" for cells in lines).encode()}
+
+
+def _unsolved(export: Export) -> list[StoredDecision]:
+    """The lines of problems for which nothing ran. Without them, PyTorch would search again."""
+    failed = [each for each in export.measurements if each.status != "ok" and _TAIL in each.notes]
+    solved = {(each.kernel, canonical(each.problem)) for each in export.decisions} if failed else ()
+    return [
+        StoredDecision(*each[:3], "", each.problem, each.config, notes=each.notes)
+        for each in failed
+        if (each.kernel, canonical(each.problem)) not in solved and _FAILED.match(str(each.notes[_TAIL]))
+    ]
+
+
+def _check_name(export: Export) -> None:
+    name = Path(uncompressed(export.path.name))
+    if ORDINAL not in name.name and not name.stem[-1:].isdigit():
+        export.say(
+            f"PyTorch puts the GPU's ordinal into the name, so it looks for {name.stem}0{name.suffix} and "
+            f"ignores this file. Name the output {name.stem}{ORDINAL}{name.suffix} to get one for each GPU"
+        )
 
 
 def _is_result(decision: StoredDecision) -> bool:
