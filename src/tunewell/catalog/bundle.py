@@ -30,6 +30,7 @@ MOST_SELECTORS = 1000
 _MOST_VALUES_A_BYTE = 12
 _ALWAYS_ALLOWED_VALUES = 2_000_000
 
+_GPU_CODE = ".bin"
 _REMEDY = "Copy the bundle again, or make it again with `tunewell bundle`."
 
 
@@ -116,6 +117,9 @@ class Bundle:
                 for about in manifest["binaries"]
                 for text in (about["variant"], about["member"], *about["needs"])
             ]
+            for about in manifest["binaries"]:
+                if about["member"].endswith(_GPU_CODE):
+                    texts += [about["entry"], *about["symbols"].values()]
             if len(manifest["selectors"]) > MOST_SELECTORS:
                 raise ValueError(f"it is over the limit of {MOST_SELECTORS} selectors")
             if not all(type(text) is str for text in texts):
@@ -186,8 +190,8 @@ def pack(
     members = {DATABASE: encode_database(decisions, measurements)}
     listed = {}
     for binary in binaries:
-        suffix = "bin" if "entry" in binary.about else "so"  # Only a GPU's code names its entry.
-        name = f"binaries/{hashlib.sha256(binary.image).hexdigest()[:32]}.{suffix}"
+        suffix = _GPU_CODE if "entry" in binary.about else ".so"  # Only a GPU's code names its entry.
+        name = f"binaries/{hashlib.sha256(binary.image).hexdigest()[:32]}{suffix}"
         members[name] = binary.image
         about = {**binary.about, "member": name}
         listed[canonical(about)] = about

@@ -17,13 +17,16 @@ from tunewell.core.errors import Error, FormatError
 from tunewell.core.records import Measurement
 from tunewell.core.values import printable
 from tunewell.formats import tunableop
+from tunewell.formats.fused_moe import BLOCK_FP8
 from tunewell.formats.source import strictly
 from tunewell.store.codec import Record
 
 ToOption = Annotated[
     str | None,
     typer.Option(
-        "--to", metavar="FORMAT", help=f"{', '.join(FORMAT_NAMES)}. Default: by the output's suffix."
+        "--to",
+        metavar="FORMAT",
+        help=f"{', '.join([*FORMAT_NAMES, BLOCK_FP8])}. Default: by the output's suffix.",
     ),
 ]
 

@@ -28,6 +28,7 @@ TIMINGS = {
     "verification_time": "validation",
     "times": "runtimes",
 }
+_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))|-?[0-9]{1,30}\.[0-9]{1,30}")
 
 
 class Search(NamedTuple):
@@ -62,6 +63,13 @@ def milliseconds(value: Any, scale: float = 1.0) -> float | None:
     if value is None or is_not_finite(value):
         return None
     raise Invalid(f"the time must be a number, not {shown(value)}")
+
+
+def as_number(value: Any) -> Any:
+    """The number that a tool wrote as a string, such as `"64"`. Any other value stays as it is."""
+    if type(value) is not str or not (number := _NUMBER.fullmatch(value)):
+        return value
+    return int(value) if number[1] else float(value)
 
 
 def export_searches(export: Export, write: Callable[[Export, Search], str]) -> Files:

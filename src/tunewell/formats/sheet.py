@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from tunewell.core.errors import FormatError
@@ -66,7 +66,9 @@ class _Rows:
     def __init__(self, source: Source, above: int, delimiter: str) -> None:
         self._source, self._above = source, above
         self._unfinished = 0  # The letters that have been read since a row was last complete.
-        lines = itertools.islice(itertools.chain.from_iterable(self._batches()), above, None)
+        batches = self._batches()
+        self.close = batches.close  # Or a pass that stops early would keep the whole file in memory.
+        lines = itertools.islice(itertools.chain.from_iterable(batches), above, None)
         self._reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
     @property
@@ -78,7 +80,7 @@ class _Rows:
             self._unfinished = 0
             yield row
 
-    def _batches(self) -> Iterator[list[str]]:
+    def _batches(self) -> Generator[list[str], None, None]:
         text = self._source.lines()
         while batch := text.readlines(_BATCH_LETTERS):
             if self._unfinished > MOST_LINE_BYTES:
@@ -202,8 +204,10 @@ class Sheet:
         return self._surveys[most_rows]
 
     def _looking_ahead(self, most_rows: int | None) -> Iterator[list[str]]:
-        with contextlib.suppress(csv.Error):  # The reading itself will get there, and name the line.
-            yield from itertools.islice(_Rows(self._source, self._above, self._delimiter), 1, most_rows)
+        rows = _Rows(self._source, self._above, self._delimiter)
+        # The reading itself will get to a malformed row, and name its line.
+        with contextlib.closing(rows), contextlib.suppress(csv.Error):
+            yield from itertools.islice(rows, 1, most_rows)
 
     def _mend(self, row: list[str]) -> bool:
         """Make an odd row as wide as the header. False if it holds no data."""

@@ -18,6 +18,7 @@ from tunewell.formats.searches import (
     T4,
     TIMINGS,
     Search,
+    as_number,
     export_searches,
     mention_other_winner,
     with_decision,
@@ -40,7 +41,6 @@ from tunewell.store.identity import natural_order, sorted_text
 
 _SIGNS = ("schema_version", "timeunit", "invalidity", "configuration")
 _INVALIDITIES = {status: word for word, status in STATUSES.items()} | {"crash": "runtime"}
-_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,19}))|-?[0-9]{1,30}\.[0-9]{1,30}")
 
 
 def detect(source: Source) -> bool:
@@ -95,13 +95,7 @@ def _is_from_ktt(header: dict[str, Any]) -> bool:
 
 def _typed(config: dict[str, Any]) -> dict[str, Any]:
     """KTT writes every value as a string, and reads the numbers among them back as numbers."""
-
-    def typed(value: Any) -> Any:
-        if type(value) is not str or not (number := _NUMBER.fullmatch(value)):
-            return value
-        return int(value) if number[1] else float(value)
-
-    return {name: typed(value) for name, value in config.items()}
+    return {name: as_number(value) for name, value in config.items()}
 
 
 def export(export: Export) -> Files:
@@ -148,7 +142,7 @@ def _result(export: Export, each: Measurement, file_unit: Any) -> Result:
             export.say("some results were edited, so only their time and status are kept")
         result = _from_elsewhere(export, each)
     result = {name: value for name, value in result.items() if name != "configuration"}
-    if scale_of(unit_of(result, file_unit)) == scale_of(unit):
+    if not (unit or file_unit) or scale_of(unit_of(result, file_unit)) == scale_of(unit):
         return result
     # It comes from a file in another unit. The kernel's time names its own, and so stays exact.
     if timing := timing_of(result):

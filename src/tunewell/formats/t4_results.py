@@ -90,12 +90,14 @@ def outcome(result: Result, unit: Any) -> tuple[str, float | None]:
 def kept_result(each: Measurement) -> tuple[Result, Any]:
     """The result that a record was read from, and its unit. It is empty if the record now says otherwise."""
     result, unit = note(each, T4), each.notes.get(UNIT)
+    # The first release found a time only under the name `time`, and stored the other results without one.
+    was_unread = each.time_ms is None and timing_of(result).get("name") != "time"
     try:
-        scale_of(unit)
-        is_faithful = outcome(result, unit) == (each.status, each.time_ms)
+        scale_of(unit := unit_of(result, unit) if was_unread else unit)
+        status, time_ms = outcome(result, unit)
     except Invalid:
-        is_faithful = False
-    return (result, unit) if is_faithful else ({}, None)
+        return {}, None
+    return (result, unit) if status == each.status and (was_unread or time_ms == each.time_ms) else ({}, None)
 
 
 def rescaled(value: Any, factor: float) -> Any:

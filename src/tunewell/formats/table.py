@@ -35,7 +35,8 @@ def detect(source: Source) -> bool:
 
 def has_lost_case(source: Source) -> bool:
     found = find_header(source, header_score)
-    return found is not None and is_recased(Sheet(source, *found).header)
+    head = Source(source.path, source.head.encode())  # So that a large file is not decompressed for this.
+    return found is not None and is_recased(Sheet(head, *found).header)
 
 
 def read(source: Source) -> Iterator[Record]:

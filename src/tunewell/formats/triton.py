@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tunewell.core.records import NOTHING, Measurement
 from tunewell.core.values import Problem
 from tunewell.formats.documents import NOT_FINITE, Document
-from tunewell.formats.searches import milliseconds, with_decision
+from tunewell.formats.searches import as_number, milliseconds, with_decision
 from tunewell.formats.source import Source
 from tunewell.store.codec import Invalid, Record, shown
 
 SUFFIX = ".autotune.json"
 
-_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))|-?[0-9]{1,30}\.[0-9]{1,30}")
 _WORDS = {"True": True, "False": False, "None": None}
 _FAILED = {NOT_FINITE: "Infinity"}
 
@@ -86,8 +84,4 @@ def _problem(key: list[Any], names: Sequence[str]) -> Problem:
 
 
 def _value(spelt: Any) -> Any:
-    if type(spelt) is not str:
-        return spelt
-    if number := _NUMBER.fullmatch(spelt):
-        return int(spelt) if number[1] else float(spelt)
-    return _WORDS.get(spelt, spelt)
+    return _WORDS.get(spelt, as_number(spelt)) if type(spelt) is str else spelt

@@ -190,7 +190,7 @@ class _Reader:
             raise Invalid(f"the time {spelt},{rest[0][:20]} has a decimal comma, where it needs a point")
         time_ms = None if _NO_TIME.fullmatch(spelt) else read_number(spelt, self._decimal_mark)
         if time_ms is None and _NO_TIME.fullmatch(spelt):
-            tail = ",".join([spelt.replace(",", "."), *rest])
+            tail = ",".join([spelt.replace(",", ".").lstrip("+-"), *rest])
             return cells[0], cells[1], cells[2], None, tail or None
         if time_ms is None or not 0 < time_ms < 1e290:
             raise Invalid(f"the time must be a number of milliseconds, not {spelt!r:.40}")
@@ -272,13 +272,14 @@ def export(export: Export) -> Files:
 
 def _unsolved(export: Export) -> list[StoredDecision]:
     """The lines of problems for which nothing ran. Without them, PyTorch would search again."""
-    failed = [each for each in export.measurements if each.status != "ok" and _TAIL in each.notes]
-    solved = {(each.kernel, canonical(each.problem)) for each in export.decisions} if failed else ()
-    return [
-        StoredDecision(*each[:3], "", each.problem, each.config, notes=each.notes)
-        for each in failed
-        if (each.kernel, canonical(each.problem)) not in solved and _FAILED.match(str(each.notes[_TAIL]))
-    ]
+    failed = {
+        (each.kernel, canonical(each.problem)): each
+        for each in export.measurements
+        if each.status != "ok" and _FAILED.match(str(each.notes.get(_TAIL)))
+    }
+    for solved in export.decisions if failed else ():
+        failed.pop((solved.kernel, canonical(solved.problem)), None)
+    return [StoredDecision(*each[:3], "", *each[3:5], notes=each.notes) for each in failed.values()]
 
 
 def _check_name(export: Export) -> None:
