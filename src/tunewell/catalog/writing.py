@@ -7,20 +7,21 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from tunewell.catalog.open import SQLITE_SUFFIXES, is_folder_database, kind_of
 from tunewell.catalog.reading import foreign_format, read_all
 from tunewell.core.errors import Error, FormatError, did_you_mean
 from tunewell.core.files import partial_beside, write_whole
 from tunewell.core.records import Measurement
-from tunewell.formats import migraphx
+from tunewell.formats import compression, fused_moe, migraphx, tunableop
+from tunewell.formats.compression import compressing, pieces_of, uncompressed
 from tunewell.formats.exporting import Export, Files
 from tunewell.formats.folders import members
 from tunewell.formats.registry import FORMATS
-from tunewell.formats.source import COMPRESSED, Source, ignore, strictly, uncompressed
+from tunewell.formats.source import Source, ignore, strictly
 from tunewell.store import sqlite
 from tunewell.store.codec import Record
 from tunewell.store.folder import MARKER
@@ -32,7 +33,7 @@ _WRITERS = {each.name: each.write for each in FORMATS if each.write}
 _EXPORTERS = {each.name: each.export for each in FORMATS if each.export}
 _BY_NAME = {each.name: each for each in FORMATS}
 FORMAT_NAMES = (*_WRITERS, "sqlite", "folder", *_EXPORTERS)
-_ALIASES = {"csv": "table", "db": "sqlite"}
+_ALIASES = {"csv": "table", "db": "sqlite", fused_moe.BLOCK_FP8: "fused-moe"}
 _MANY_FILES = {each.name for each in FORMATS if each.holds_one_problem}
 
 
@@ -48,11 +49,14 @@ class Output:
     ) -> None:
         self.path = path
         self.format = _format_for(path, _shared_format(inputs, path) if like_inputs and to is None else to)
+        self.label = self.format  # What its tool would call it.
+        self.copies: list[str] = []  # The files that a name with `%d` stood for.
         self.losses: list[str] = []
         self.counts: list[int] | None = None  # Decisions, then measurements.
         self._is_folder = self.format == "folder" or (
             self.format in _MANY_FILES and (path.is_dir() or not path.suffix)
         )
+        self._is_for_each_gpu = self.format == "tunableop" and tunableop.ORDINAL in path.name
         self._is_input = path.exists() and any(each.exists() and path.samefile(each) for each in inputs)
         self._seen = _signature(path)
         self._started_ns = time.time_ns()
@@ -63,6 +67,11 @@ class Output:
         path = Path(os.path.realpath(self.path))
         files = self._exported(records) if self.format in _EXPORTERS else None
         path.parent.mkdir(parents=True, exist_ok=True)
+        if files and self._is_for_each_gpu:
+            (data,) = files.values()
+            self.copies = tunableop.names_for_each_gpu(path)
+            _fill_folder(path.parent, dict.fromkeys(self.copies, data))
+            return
         if self._is_folder:
             if files is None:
                 replace_folder(path, records, self._started_ns)
@@ -73,20 +82,22 @@ class Output:
             if self.format == "sqlite":
                 sqlite.write_new(partial, records)
             else:
-                with open(partial, "xb") as file, _compressing(file, self.path.suffix.lower()) as stream:
+                with open(partial, "xb") as file, compressing(file, self.path.suffix.lower()) as stream:
                     if files is None:
                         _WRITERS[self.format](records, stream)
                     else:
                         stream.writelines(files.values())
             with open(partial, "rb") as written:
                 os.fsync(written.fileno())
+                if self.path.suffix.lower() in compression.SUFFIXES:
+                    self._require_within_expansion(written)
             in_turn(path, lambda turn: self._put(partial, turn), rewrites=False)
 
     def _exported(self, records: Iterable[Record]) -> Files:
         """The files, which are read back first, so that nothing is written that could not be read."""
         export = Export(self.format, records, self.path, is_folder=self._is_folder)
         files = _EXPORTERS[self.format](export)
-        self.losses, self.counts = export.losses, [0, 0]
+        self.label, self.losses, self.counts = export.name, export.losses, [0, 0]
         for name, data in files.items():
             place = self.path / name if self._is_folder else self.path
             try:
@@ -97,6 +108,15 @@ class Output:
             except FormatError as fault:
                 raise export.refusal(f"it would not read back ({fault})") from None
         return files
+
+    def _require_within_expansion(self, written: IO[bytes]) -> None:
+        try:
+            collections.deque(pieces_of(written, self.path), maxlen=0)
+        except FormatError:
+            raise Error(
+                f"{self.path} was not written: it would expand over {compression.MOST_EXPANSION} times, "
+                f"which is the limit for reading it. Leave {self.path.suffix} out of the name."
+            ) from None
 
     def _put(self, partial: Path, turn: Turn) -> None:
         if self._is_input and _signature(turn.path) != self._seen:
@@ -183,7 +203,7 @@ def _fill_folder(root: Path, files: Files) -> None:
 
 
 def _format_for(path: Path, to: str | None) -> str:
-    compressed, suffix = path.suffix.lower() in COMPRESSED, _suffix(path)
+    compressed, suffix = path.suffix.lower() in compression.SUFFIXES, _suffix(path)
     if to is not None:
         name = _ALIASES.get(to.lower(), to.lower().replace("_", "-"))
         if name in _BY_NAME and name not in FORMAT_NAMES:
@@ -200,6 +220,8 @@ def _format_for(path: Path, to: str | None) -> str:
             f"The name {path} does not tell which format to write. End it in .json, .db, .csv or .csv.gz, "
             f"leave out the suffix for a folder, or give --to.{bundling}"
         )
+    if compressed and name == "tunableop" and tunableop.ORDINAL in path.name:
+        raise Error(f"PyTorch reads no compressed file. Leave {path.suffix} out of {path}.")
     if compressed and name == "sqlite":
         raise Error(f"A SQLite database cannot be compressed. Leave {path.suffix} out of {path}.")
     return name
@@ -207,16 +229,3 @@ def _format_for(path: Path, to: str | None) -> str:
 
 def _signature(path: Path) -> object:
     return signature_of(path.stat()) if path.is_file() else None
-
-
-@contextlib.contextmanager
-def _compressing(file: IO[bytes], suffix: str) -> Iterator[IO[bytes]]:
-    import bz2
-    import gzip
-
-    if suffix not in COMPRESSED:
-        yield file
-        return
-    # With no name or time in it, the same records give the same bytes.
-    with gzip.GzipFile("", "wb", 6, file, 0) if suffix == ".gz" else bz2.BZ2File(file, "wb") as stream:
-        yield cast(IO[bytes], stream)

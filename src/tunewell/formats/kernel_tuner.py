@@ -10,23 +10,22 @@ from typing import Any
 from tunewell.core.errors import FormatError
 from tunewell.core.records import HARMFUL, NOTHING, Measurement, StoredDecision
 from tunewell.core.values import Problem
+from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
 from tunewell.formats.exporting import Export, Files, note, subject
 from tunewell.formats.searches import (
     HEADER,
     KERNEL_TUNER,
     T4,
-    T4_UNIT,
     TIMINGS,
     Search,
     export_searches,
     mention_other_winner,
     milliseconds,
-    stamp_of,
-    taken_at,
     with_decision,
 )
 from tunewell.formats.source import LeftOut, Source
+from tunewell.formats.t4_results import is_unit, kept_result, rescaled, scale_of, timing_of
 from tunewell.store.codec import NO_BUILD, Invalid, Record, shown, text_of
 from tunewell.store.identity import natural_order, sorted_text
 
@@ -91,21 +90,21 @@ def _closed(source: Source) -> Document:
     document = Document(source)
     if not document.unclosed:
         return document
-    data = document.data.rstrip()
-    if document.unclosed == 2 and data.endswith((b",", b"{", b"}")):
+    text = document.text.rstrip()
+    if document.unclosed == 2 and text.endswith((",", "{", "}")):
         source.remark(f"{source.path}: is unclosed, as a running or killed tuner leaves it.")
-        return Document(source, data.removesuffix(b",") + b"}}")
+        return Document(source, text.removesuffix(",") + "}}")
     # The tuner appends a line for each entry, so a kill can tear only the last.
-    whole, _, torn = data.rpartition(b"\n")
-    if torn.startswith(b'"') and whole.rstrip().endswith((b"},", b"{")):
-        mended = Document(source, whole.rstrip().removesuffix(b",") + b"}}")
+    whole, _, torn = text.rpartition("\n")
+    if torn.startswith('"') and whole.rstrip().endswith(("},", "{")):
+        mended = Document(source, whole.rstrip().removesuffix(",") + "}}")
         try:
             is_cache = "cache" in mended.parse()
         except FormatError:
             is_cache = False
         if is_cache:
             cause = "the file is cut short inside this entry, so it is left out. Remove the line"
-            source.report(source.fault(whole.count(b"\n") + 2, cause, LeftOut))
+            source.report(source.fault(whole.count("\n") + 2, cause, LeftOut))
             return mended
     return document
 
@@ -203,12 +202,18 @@ def _entry(export: Export, each: Measurement, objective: str) -> dict[str, Any]:
 
 
 def _from_elsewhere(each: Measurement) -> dict[str, Any]:
-    result = {} if T4_UNIT in each.notes else note(each, T4)
-    times, measured = result.get("times"), result.get("measurements")
-    entry = {ours: times[its] for ours, its in TIMINGS.items() if type(times) is dict and its in times}
-    for item in measured if type(measured) is list else ():
-        if type(item) is dict and type(name := item.get("name")) is str and name not in ("time", "__error__"):
-            entry[name] = item.get("value")
+    """Kernel Tuner's times are all in milliseconds."""
+    result, unit = kept_result(each)
+    times = rescaled(times, scale_of(unit)) if type(times := result.get("times")) is dict else {}
+    if "compilation_time" in times:  # The schema's name for it, which few files use.
+        times = {"compilation": times["compilation_time"]} | times
+    entry = {ours: times[its] for ours, its in TIMINGS.items() if its in times}
+    timing = timing_of(result)
+    for item in measured if type(measured := result.get("measurements")) is list else ():
+        name = item.get("name") if type(item) is dict and item is not timing else None
+        if type(name) is str and name not in ("time", "__error__"):
+            scale = scale_of(item["unit"]) if is_unit(item.get("unit")) else 1.0
+            entry[name] = rescaled(item.get("value"), scale)
     return entry | ({"timestamp": result["timestamp"]} if "timestamp" in result else stamp_of(each.taken))
 
 

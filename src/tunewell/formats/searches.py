@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from tunewell.core.records import NOTHING, Measurement, StoredDecision
@@ -19,7 +18,6 @@ from tunewell.store.identity import PerObject, natural_order, quick_canonical
 # The notes that keep a file's entry, and the rest of the file.
 KERNEL_TUNER, T4 = "kernel_tuner", "t4"
 HEADER = "_header"
-T4_UNIT = "t4_unit"  # The unit of the times in a T4 entry, where it is not the millisecond.
 _OWN_NOTES = frozenset({KERNEL_TUNER, T4, KERNEL_TUNER + HEADER, T4 + HEADER})
 # Kernel Tuner's name and T4's for the same part of an entry.
 TIMINGS = {
@@ -30,6 +28,7 @@ TIMINGS = {
     "verification_time": "validation",
     "times": "runtimes",
 }
+_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))|-?[0-9]{1,30}\.[0-9]{1,30}")
 
 
 class Search(NamedTuple):
@@ -66,22 +65,11 @@ def milliseconds(value: Any, scale: float = 1.0) -> float | None:
     raise Invalid(f"the time must be a number, not {shown(value)}")
 
 
-def taken_at(stamp: Any) -> str:
-    """A timestamp in the records' form, or nothing if it is not one."""
-    if type(stamp) is not str or not stamp.isascii():
-        return ""
-    if len(stamp) == 32 and stamp.endswith("+00:00"):
-        return f"{stamp[:10]}T{stamp[11:23]}Z"
-    try:
-        moment = datetime.fromisoformat(stamp)
-        moment = moment.astimezone(UTC) if moment.tzinfo else moment
-    except (ValueError, OverflowError):
-        return ""
-    return moment.isoformat(timespec="milliseconds")[:23] + "Z"
-
-
-def stamp_of(taken: str) -> dict[str, str]:
-    return {"timestamp": taken.replace("T", " ").replace("Z", "+00:00")} if taken else {}
+def as_number(value: Any) -> Any:
+    """The number that a tool wrote as a string, such as `"64"`. Any other value stays as it is."""
+    if type(value) is not str or not (number := _NUMBER.fullmatch(value)):
+        return value
+    return int(value) if number[1] else float(value)
 
 
 def export_searches(export: Export, write: Callable[[Export, Search], str]) -> Files:
