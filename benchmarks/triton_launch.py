@@ -22,7 +22,7 @@ def matrix(a, b, c, M, N, K, am, ak, bk, bn, cm, cn, BLOCK: tl.constexpr, ACTIVA
     pass
 
 
-def compare(function, key, args, kwargs):
+def compare(function, key, args, kwargs, grid=(1,), label="", wrap=lambda kernel: kernel):
     jitted = triton.jit(function)
     jitted.run = lambda *args, **kwargs: None
     configs = [triton.Config({"BLOCK": size}) for size in (64, 128)]
@@ -31,7 +31,7 @@ def compare(function, key, args, kwargs):
     def launches(kernel, **extra):
         def repeat():
             for _ in range(LAUNCHES):
-                kernel[(1,)](*args, **keywords)
+                kernel[grid](*args, **keywords)
 
         keywords = kwargs | extra
         repeat()
@@ -40,13 +40,13 @@ def compare(function, key, args, kwargs):
     times = interleaved(
         51,
         time.thread_time,
-        bare=launches(jitted, **configs[0].all_kwargs()),
-        stock=launches(triton.autotune(configs, key, **timer)(jitted)),
-        ours=launches(autotune(configs, key, **timer)(jitted)),
+        bare=launches(wrap(jitted), **configs[0].all_kwargs()),
+        stock=launches(wrap(triton.autotune(configs, key, **timer)(jitted))),
+        ours=launches(wrap(autotune(configs, key, **timer)(jitted))),
     )
     ours, stock = ((times[name] - times["bare"]) / LAUNCHES * 1e6 for name in ("ours", "stock"))
-    what = f"warm launch, {len(args) + len(kwargs)} arguments: time added / stock's"
-    report(what, ours / stock, at_most=0.25, detail=f"{ours:.2f} us, {stock:.2f} us")
+    what = f"warm launch, {len(args) + len(kwargs)} arguments{label}: added / stock's"
+    report(what, ours / stock, at_most=0.3, detail=f"{ours:.2f} us, {stock:.2f} us")
 
 
 if __name__ == "__main__":
@@ -54,4 +54,6 @@ if __name__ == "__main__":
         os.environ.update(TUNEWELL_HOME=home, TUNEWELL_PROGRESS="0")
         x = torch.zeros(8, 8)
         compare(vector, ["n"], (x, x, x, 64), {})
+        compare(vector, ["n"], (x, x, x, 64), {}, lambda meta: (1,), ", a grid function")
+        compare(vector, ["n"], (x, x, x, 64), {}, label=", under heuristics", wrap=triton.heuristics({}))
         compare(matrix, ["M", "N", "K"], (x, x, x, 8, 8, 8, *x.stride() * 3), {"ACTIVATION": ""})

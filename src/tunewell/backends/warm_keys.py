@@ -8,7 +8,7 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,15 @@ _KeyReader = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 real_kind: Callable[[Any], int | None] = {0.0: 0, 1.0: 1}.get
 
 
+class KeyCode(NamedTuple):
+    """Python that reads a key from `args` and `kwargs` of some types. No user's text is in it."""
+
+    unpacking: list[str]  # These lines raise ValueError or KeyError for another number of arguments.
+    guard: str  # False for other types.
+    parts: str
+    scope: dict[str, Any]
+
+
 class WarmKeys:
     """`read(args, kwargs)` is a key. It is quickest for the types and keywords that it met first.
 
@@ -46,20 +55,36 @@ class WarmKeys:
         self._watch = self._watch._replace(exact=self._watch.exact.union(exact))
         self._by_types: dict[Hashable, _KeyReader] = {}
         self.read: _KeyReader = self._read_any
+        self.code: KeyCode | None = None  # of `read`, once that is written
 
     def _read_any(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         kinds, known = (*kwargs, *map(type, args), *map(type, kwargs.values())), self._by_types
         if (reader := known.get(kinds)) is None:
-            reader = known.setdefault(kinds, self._written(args, kwargs))
-            if known is self._by_types and len(known) == 1:
-                self.read = reader
+            own = self._reader(code := self._code_for(args, kwargs))
+            if (
+                (reader := known.setdefault(kinds, own)) is own
+                and known is self._by_types
+                and len(known) == 1
+            ):
+                self.read, self.code = reader, code
         return reader(args, kwargs)
 
-    def _written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _KeyReader:
+    def _reader(self, code: KeyCode) -> _KeyReader:
+        lines = [
+            "def key(args, kwargs):",
+            "try:",
+            *(f" {line}" for line in code.unpacking),
+            "except (ValueError, KeyError): return other(args, kwargs)",
+            f"return ({code.parts}) if {code.guard} else other(args, kwargs)",
+        ]
+        exec("\n ".join(lines), scope := code.scope | {"other": self._read_any})
+        return scope["key"]  # type: ignore[no-any-return]
+
+    def _code_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KeyCode:
         # Positions past the last name belong to it: it is a `*args`.
         names = [*self._names, *(self._names[-1:] or [""]) * len(args)][: len(args)]
         values, watch = (*args, *kwargs.values()), self._watch
-        scope = {"scope": SCOPE.get, "other": self._read_any, **_HELPERS}
+        scope = {"scope": SCOPE.get, **_HELPERS}
         guards = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         parts = [str(next(_marks)), "scope()"]
         for at, (name, value) in enumerate(zip((*names, *kwargs), values, strict=True)):
@@ -77,15 +102,11 @@ class WarmKeys:
             scope["is_autocasting"] = sys.modules["torch"]._C._is_any_autocast_enabled
             parts.append("is_autocasting() and autocast_dtypes()")
         scope |= {f"name{at}": name for at, name in enumerate(kwargs, len(args))}
-        lines = [
-            "try:",
-            f" [{', '.join(f'x{at}' for at in range(len(args)))}] = args",
-            *(f" x{at} = kwargs[name{at}]" for at in range(len(args), len(values))),
-            "except (ValueError, KeyError): return other(args, kwargs)",
-            f"return ({', '.join(parts)}) if {' and '.join(guards)} else other(args, kwargs)",
+        unpacking = [
+            f"[{', '.join(f'x{at}' for at in range(len(args)))}] = args",
+            *(f"x{at} = kwargs[name{at}]" for at in range(len(args), len(values))),
         ]
-        exec("\n ".join(["def key(args, kwargs):", *lines]), scope)  # No user's text is in it.
-        return scope["key"]  # type: ignore[no-any-return]
+        return KeyCode(unpacking, " and ".join(guards), ", ".join(parts), scope)
 
 
 def number_reader(name: str, is_integer: bool, watch: Watch) -> Reader | None:

@@ -80,7 +80,9 @@ class _Own(NamedTuple):
 
 
 class Autotuner(StockAutotuner):  # type: ignore[misc]
-    """Each has the launcher's own function as `run`, so that a warm launch makes one call."""
+    """Each has its launcher's method as `run`, so that a warm launch makes few calls."""
+
+    _is_run_replaced = False
 
     def __init__(self, own: _Own, *stock: Any) -> None:
         super().__init__(*stock)
@@ -100,13 +102,15 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         self._declare()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if (run := self.run) is self._own_run and grid is not None:
-            return types.MethodType(run.__func__, grid)  # It is several times as quick as a partial.
-        return functools.partial(run, grid=grid, warmup=False)
+        if (launch := self._tunable.launch) and grid is not None and not self._is_run_replaced:
+            return types.MethodType(launch, grid)  # It is several times as quick as a partial.
+        return functools.partial(self.run, grid=grid, warmup=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """People change a kernel after decorating it."""
         is_made = "_tunable" in vars(self)
+        if name == "run":
+            self._is_run_replaced = True
         super().__setattr__(name, Cache(value, self._changed) if name == "cache" else value)
         if is_made and name in (*_DECLARED_BY, *_CHOSEN_BY):
             self._changed()
@@ -142,6 +146,7 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         declaration = Declaration(name, [member], False, own.callbacks, own.options, own.module)
         declaration.module = module
         declaration.standard = Standard(own.callbacks.reference, own.callbacks.check, is_borrowed=True)
+        vars(self).pop("_tunable", None)
         self._tunable = Launcher(declaration, self)
 
     def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,13 +21,13 @@ from tunewell.runtime.doubts import Doubts
 from tunewell.runtime.request import Request
 from tunewell.runtime.tunable import Tunable
 from tunewell.triton.announcing import announce
+from tunewell.triton.warm_code import Fire, fire_for, launches_for
 
 if TYPE_CHECKING:
     from tunewell.runtime.choosing import Choice
     from tunewell.triton.autotuner import Autotuner
 
-_Entry = tuple[Any, dict[str, Any]]  # A live config, and its keywords.
-_BY_KEYWORD = object()
+_Entry = tuple[Any, Fire]  # A live config, and how to launch it.
 
 
 class Cache(dict[Hashable, Any]):
@@ -74,55 +73,43 @@ class Cache(dict[Hashable, Any]):
 class Launcher(Tunable):
     def __init__(self, declaration: Declaration, tuner: Autotuner) -> None:
         self._tuner = tuner
-        # The kernel is not read before its first launch, which then gives the key what it really needs.
-        self._keys = [WarmKeys(tuner.arg_names, Watch(), _reader_for)]
         self._table: dict[Hashable, _Entry] = {}
-        self._current_gpu: list[Callable[[], int]] = []  # Only where the GPUs are not all one model.
+        self._grids = declaration.kinds.of("(grid)")
+        self._current_gpu: Callable[[], int] | None = None  # Only where the GPUs are not all one model.
         super().__init__(declaration)
-        tuner.__dict__["run"] = tuner.__dict__["_own_run"] = types.MethodType(
-            self._warm_launch(), _BY_KEYWORD
-        )
 
     def _forget(self) -> None:
         super()._forget()
         self._table.clear()
         self._doubts: Doubts[_Entry] = Doubts(self._tuner.arg_names)
-        self._is_watching = False
+        self._keys: WarmKeys | None = None  # The kernel is not read before its first launch.
+        self.launch: Callable[..., Any] | None = None  # As `_run` with the grid first, and quicker.
+        if not self._tuner._is_run_replaced and self._tuner.__dict__.get("_tunable", self) is self:
+            self._tuner.__dict__["run"] = self._run
 
-    def _warm_launch(self) -> Callable[..., Any]:
-        keys, find, miss, gpu = self._keys, self._table.get, self._miss, self._current_gpu
-        attributes, kernel, names = self._tuner.__dict__, self._tuner.fn, self._tuner.arg_names
-        grids = self._grids = self._declaration.kinds.of("(grid)")
-
-        def run(given: Any, /, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
-            """Its first argument is bound: to the grid by `kernel[grid]`, and to `_BY_KEYWORD` in `run`."""
-            if given is not _BY_KEYWORD:
-                grid = given
-            if warmup:  # It has come through heuristics above. It launches nothing, so nothing can be timed.
-                return self._tuner.warmup(*args, grid=grid, **kwargs)[0]
-            try:
-                key: Hashable = (
-                    keys[0].read(args, kwargs),
-                    type(grid) is tuple and grids[grid],
-                    gpu[0]() if gpu else 0,
-                )
-                entry = find(key)
-            except UNREADABLE:
-                key = entry = None
-            if (
-                entry is None
-                and (entry := miss(key, args, {**kwargs, "grid": grid, "warmup": False})) is None
-            ):
+    def _run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if warmup:  # It has come through heuristics above. It launches nothing, so nothing can be timed.
+            return self._tuner.warmup(*args, grid=grid, **kwargs)[0]
+        entry = self._table.get(key := self._key(grid, args, kwargs)) or self._doubts.answer(
+            key, args, kwargs
+        )
+        if entry is None:
+            if self._is_replaced():
                 return self._tuner.run(*args, grid=grid, **kwargs)
-            config, keywords = entry
-            attributes["best_config"] = config
-            kwargs |= keywords
-            kwargs["grid"] = grid
-            if config.pre_hook is not None:
-                config.pre_hook(dict(zip(names, args, strict=False)) | kwargs)
-            return kernel.run(*args, **kwargs)
+            entry = self._miss(grid, args, kwargs)
+        self._tuner.__dict__["best_config"], fire = entry
+        return fire(grid, args, kwargs)
 
-        return run
+    def _key(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """None if the arguments have none."""
+        if (keys := self._keys) is None:
+            keys = self._keys = WarmKeys(self._tuner.arg_names, self._watch(), _reader_for)
+        try:
+            key = *keys.read(args, kwargs), type(grid) is tuple and self._grids[grid]  # type: ignore[misc]
+            hash(key)
+        except UNREADABLE:
+            return None
+        return (key, self._current_gpu()) if self._current_gpu else key
 
     def _watch(self) -> Watch:
         tuner, declaration = self._tuner, self._declaration
@@ -140,38 +127,30 @@ class Launcher(Tunable):
             tuner.configs = tuner.configs  # They were changed in place.
         return tuner._tunable is not self
 
-    def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry | None:
-        """None if the launch must start again, since the kernel is declared anew or its key is."""
-        if entry := self._doubts.answer(key, args, kwargs):
-            return entry
-        if self._is_replaced():
-            return None
-        if not self._is_watching:
-            self._keys[0], self._is_watching = (
-                WarmKeys(self._tuner.arg_names, self._watch(), _reader_for),
-                True,
-            )
-            return None
+    def _miss(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
         tuner, name, choice = self._tuner, _stock_key(self._tuner, args, kwargs), None
         config = tuner.configs[0] if len(tuner._declared) == 1 else tuner.cache.pinned(name)
         if config is None:
-            config, choice = self._chosen(name, args, kwargs)
+            config, choice = self._chosen(name, args, {**kwargs, "grid": grid, "warmup": False})
             if choice is None or choice.is_lasting:
                 tuner.cache.show(name, config)
         require_no_conflict(self.name, config.all_kwargs(), kwargs)
-        entry = config, config.all_kwargs() | {"warmup": False}
-        if key is None or (choice and not choice.is_lasting):
-            return entry
+        entry = config, fire_for(tuner.fn, config, len(args), kwargs)
         # Choosing may have brought new tiles or found other GPUs, which change the key.
-        own = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
-        grid, gpu = kwargs["grid"], self._current_gpu
-        key = self._keys[0].read(args, own), type(grid) is tuple and self._grids[grid], gpu[0]() if gpu else 0
+        if (key := self._key(grid, args, kwargs)) is None or (choice and not choice.is_lasting):
+            return entry
         if choice and choice.doubt:
             self._doubts.note(key, entry, choice.doubt)
             return entry
         if len(self._table) >= MOST_ENTRIES:
             self._table.clear()
         self._table[key] = entry
+        if self.launch is None and not self._current_gpu and (code := self._keys and self._keys.code):
+            self.launch, run = launches_for(
+                code, find=self._table.get, grids=self._grids, attributes=tuner.__dict__, slower=self._run
+            )
+            if not tuner._is_run_replaced:
+                tuner.__dict__["run"] = run
         return entry
 
     def _chosen(
@@ -183,7 +162,7 @@ class Launcher(Tunable):
             request = Request(self._declaration, args, kwargs)
             launch = launch_of(request.call)
             if (gpu := request.accelerator) and not self._current_gpu and gpu.is_among_others:
-                self._current_gpu.append(gpu.interface.current_device)
+                self._current_gpu = gpu.interface.current_device
             if len(launch.configs.all) == 1 and not tuner._is_narrowed:
                 return launch.configs.all[0], None
             if tuner._is_narrowed and request.options.mode != "strict":

@@ -12,7 +12,6 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from tunewell.backends.accelerator import Accelerator, accelerator_at, is_torch_capturing
 from tunewell.backends.protocol import (
-    ORDINARY_ALIGNMENT,
     Call,
     Gate,
     Miss,
@@ -94,8 +93,8 @@ class TritonProgram:
         arguments = list(self._parameters)
         self.names = arguments[: min(map(arguments.index, self._parameters.keys() & tuned), default=None)]
         constants = [name for name, each in self._parameters.items() if "constexpr" in str(each.annotation)]
-        # Triton launches on the current device, wherever the tensors are.
-        self.sensitivity = Sensitivity(ORDINARY_ALIGNMENT, True, frozenset(constants), heeds_place=False)
+        # Triton itself picks a binary for its tensors' alignment, and launches on the current device.
+        self.sensitivity = Sensitivity(sees_extents=True, specialised=frozenset(constants), heeds_place=False)
         self._is_interpreted = type(self._jitted).__name__ == "InterpretedFunction"
         functions = [value for each in configs.all for value in each.kwargs.values() if is_jitted(value)]
         source = kernel_digest([tuner.fn, sorted(functions, key=lambda each: each.__name__)], portable_digest)
