@@ -5,13 +5,22 @@ BIN := .venv/bin
 BENCH ?= calls tuning spaces matmul serving databases foreign search selection \
 	triton_launch opencl conv training_step fleet report
 
-.PHONY: demo test lint bench soak gpu-check bytecode
+# The tests also run with these releases, each in a folder of .venv. They are those that PyTorch 2.8 and
+# 2.11 bring, and the newest Triton.
+OTHERS := triton-3.4 triton-3.6 triton-3.9 nvrtc-12.8 nvrtc-13.0
+triton-3.4 := triton==3.4.0
+triton-3.6 := triton==3.6.0
+triton-3.9 := triton==3.9.0
+nvrtc-12.8 := nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
+nvrtc-13.0 := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
+
+.PHONY: demo test lint bench soak gpu-check bytecode others
 
 demo: bytecode
 	$(BIN)/python -m tunewell demo
 
 # Some tests rank kernels by real time, which the tests beside them can upset. So a failure is run again alone.
-test: .venv/dev .venv/triton-3.9 bytecode
+test: .venv/dev others bytecode
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
 		|| $(BIN)/python -m pytest --last-failed --last-failed-no-failures none
 
@@ -44,9 +53,10 @@ bytecode: .venv/package
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
 	touch $@
 
-# The tests run Triton's suites with this version too.
-.venv/triton-3.9: | .venv/dev
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $@ triton==3.9.0
+others: $(OTHERS:%=.venv/%)
+
+$(OTHERS:%=.venv/%): .venv/%: | .venv/package
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $@ $($*)
 
 .venv/bench: .venv/dev requirements-bench.txt
 	$(BIN)/python -m pip install --quiet --requirement requirements-bench.txt

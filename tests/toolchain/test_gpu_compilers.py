@@ -21,7 +21,8 @@ from tunewell.toolchain import compile_pool
 from tunewell.toolchain.binaries import Rejected
 from tunewell.toolchain.gpu import hip, nvrtc_process
 from tunewell.toolchain.gpu.finding import find_cuda_compiler, find_hip_compiler
-from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
+from tunewell.toolchain.gpu.nvrtc import Nvrtc
+from tunewell.toolchain.gpu.nvrtc_files import find_library
 from tunewell.toolchain.gpu.protocol import Unit
 from tunewell.toolchain.hint_marks import hint_mark
 from tunewell.toolchain.parallel import in_parallel

@@ -53,7 +53,8 @@ def _newest_clang(search_path: str) -> str:
 
 @once
 def _nvrtc(library: str | None) -> GpuCompiler:
-    from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
+    from tunewell.toolchain.gpu.nvrtc import Nvrtc
+    from tunewell.toolchain.gpu.nvrtc_files import find_library
 
     return Nvrtc(library or find_library())
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,34 +17,18 @@ from tunewell.toolchain.compile_pool import ask
 from tunewell.toolchain.compiler import ASKING_SECONDS, program_digest
 from tunewell.toolchain.gpu.naming import addresses, require_kernel
 from tunewell.toolchain.gpu.nvidia import own_flags, require_arch, with_one_inline
+from tunewell.toolchain.gpu.nvrtc_files import header_folders, lacking_in
 from tunewell.toolchain.gpu.protocol import DeviceCode, Unit
 from tunewell.toolchain.scratch import CALLER, failure
 
 _STAND_INS = os.path.join(os.path.dirname(__file__), "nvrtc_include")  # It has no C library of its own.
-_IN_WHEELS = ("nvidia/cu[0-9]*/lib", "nvidia/cuda_nvrtc/lib")
-# From the library's folder: a toolkit or a wheel since CUDA 13, and then the wheels of CUDA 12.
-_HEADERS = ("../include", *(f"../../cuda_{wheel}/include" for wheel in ("runtime", "nvcc", "cccl")))
 _NEWER_OPTIONS = {
     "--no-cache": (12, 9),  # An answer from the driver's cache has no log.
     "--frandom-seed=1": (13, 0),  # Or private names hold a process id, and equal code differs.
 }
-_INVALID_OPTION = 5
+_INVALID_OPTION, _NO_BUILTINS = 5, 7
+_ON_THE_DEVICE = "--device-as-default-execution-space"
 _EXTRA = str(MissingExtra("tw.CUDA", "NVRTC and its headers", "cuda"))
-
-
-def find_library() -> str | None:
-    """A wheel's, whatever else this process has loaded, so that the order of imports changes no build."""
-    for folder in sys.path:
-        for inside in _IN_WHEELS:
-            pattern = os.path.join(glob.escape(os.path.abspath(folder)), inside, "libnvrtc.so.*")
-            if paths := glob.glob(pattern):
-                return max(paths)
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
-    except (ImportError, RuntimeError, OSError):
-        return None
 
 
 class Nvrtc:
@@ -89,16 +72,7 @@ class Nvrtc:
 
     @lazy
     def include_folders(self) -> Sequence[str]:
-        return (*dict.fromkeys(self._header_folders()), _STAND_INS)
-
-    def _header_folders(self) -> Iterator[str]:
-        beside = os.path.dirname(os.path.realpath(self._library))
-        folders = [os.path.normpath(os.path.join(beside, each)) for each in _HEADERS]
-        toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-        if not any(_has_headers(folder) for folder in folders):
-            folders = [each for root in toolkits if root and _has_headers(each := f"{root}/include")][:1]
-        for folder in folders:
-            yield from filter(os.path.isdir, [folder, os.path.join(folder, "cccl")])
+        return (*header_folders(self._library), _STAND_INS)
 
     def require(self, arch: str) -> None:
         if not self.found:
@@ -110,8 +84,9 @@ class Nvrtc:
         self.require(unit.arch)
         return with_one_inline(unit, lambda each: self._build(each, seconds))
 
-    def _build(self, unit: Unit, seconds: float) -> DeviceCode:
+    def _build(self, unit: Unit, seconds: float, *more: str) -> DeviceCode:
         options = [
+            *more,
             f"--gpu-architecture={unit.arch}",
             "--ptxas-options=-v",
             *_as_options(own_flags(unit.flags)),
@@ -135,21 +110,26 @@ class Nvrtc:
         )
         if status == _INVALID_OPTION:
             raise Error(f"{log.strip()}\nCorrect `flags`, or pass compiler='nvcc' if they are nvcc's.")
+        if status == _NO_BUILTINS:
+            raise NoCompiler(f"{self._library} does not work: {log.strip()} {_EXTRA}")
+        if status != 0 and not more and self._has_met_host_functions(log):
+            return self._build(unit, seconds, _ON_THE_DEVICE)
         if status != 0 or not image:
             raise failure(Outcome(status, "", log + self._advice(log)))
         require_kernel(unit, entry, assembly)
         return DeviceCode(image, entry, dict(zip(unit.symbols, names, strict=True)), assembly, log)
 
+    def _has_met_host_functions(self, log: str) -> bool:
+        """Headers such as cuda.h declare some beside their types, and NVRTC refuses even a declaration."""
+        places = re.findall(r"(?m)^(.+)\(\d+\): error: .*-default-device", log)
+        return any(place.startswith(tuple(self.include_folders)) for place in places)
+
     def _advice(self, log: str) -> str:
         if "cannot open source file" not in log:
             return ""
-        if len(self.include_folders) == 1:
+        if lacking_in(self.include_folders):
             return f"\n{_EXTRA}"
         return "\nNVRTC has few of the host's headers. Include <cuda/std/...>, or pass compiler='nvcc'."
-
-
-def _has_headers(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, "cuda_fp16.h"))
 
 
 def _as_options(flags: Sequence[str]) -> Iterator[str]:

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import glob
+import os
 from typing import Any
 
 _OUT_OF_MEMORY = 1
 
-_loaded = functools.cache(ctypes.CDLL)
+
+@functools.cache
+def _loaded(library: str) -> ctypes.CDLL:
+    """NVRTC opens its builtins by name, and 13.0 does not look in its own folder. So they are loaded now."""
+    nvrtc, folder = ctypes.CDLL(library), os.path.dirname(os.path.realpath(library))
+    for builtins in glob.glob("libnvrtc-builtins.so.*", root_dir=folder):
+        ctypes.CDLL(os.path.join(folder, builtins))
+    return nvrtc
 
 
 def _about(nvrtc: ctypes.CDLL) -> tuple[str, list[int]]:
