@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from triton.runtime.autotuner import Autotuner as StockAutotuner
+from triton.runtime.jit import MockTensor
 
 from tunewell.backends.protocol import declaring_module
 from tunewell.backends.triton.configs import Configs
@@ -116,6 +117,13 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return vars(self)["run"](*args, **kwargs)
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Through `run`, since the heuristics of Triton 3.4 have no `warmup`."""
+        self.nargs: dict[str, Any] = dict(zip(self.arg_names, args, strict=False))
+        configs, self.nargs = self.prune_configs(kwargs), {}  # It must not keep the tensors alive.
+        mocks = list(map(MockTensor.wrap_dtype, args))
+        return [self.fn.run(*mocks, warmup=True, **kwargs, **each.all_kwargs()) for each in configs]
 
     def prune_configs(self, kwargs: dict[str, Any]) -> list[Any]:
         return list(self._pruned(self.nargs, kwargs) or self.configs)

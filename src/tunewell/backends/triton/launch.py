@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from triton.compiler.errors import CompilationError
+from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.accelerator import Accelerator
@@ -99,7 +100,8 @@ class Launch(Launching):
         except Exception as error:
             raise BuildError(_reason(error)) from error
         with contextlib.suppress(OSError, AttributeError):  # Otherwise it came from Triton's own cache.
-            if max(map(os.path.getmtime, binary.metadata_group.values())) >= started - 0.01:
+            files = get_cache_manager(binary.hash).get_group(f"{binary.src.name[:150]}.json")
+            if max(map(os.path.getmtime, files.values())) >= started - 0.01:
                 count("compiles")
         return Compiled(self._kernel, config, binary)
 

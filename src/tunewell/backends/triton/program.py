@@ -101,10 +101,10 @@ class TritonProgram:
         if self._is_interpreted:
             return None
         try:
-            driver = triton.runtime.driver.active
+            driver = triton.runtime.driver.active  # In Triton 3.4 it is a proxy, which raises only in use.
+            interface = driver.get_device_interface() if hasattr(driver, "get_device_interface") else None
         except RuntimeError:  # There is none, which the launch itself reports.
             return None
-        interface = driver.get_device_interface() if hasattr(driver, "get_device_interface") else None
         if not hasattr(interface, "get_device_properties"):
             return None
         return accelerator_at(interface, driver.get_active_torch_device())
