@@ -5,6 +5,7 @@ import os
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not IS_INTERPRETED else "cpu"
@@ -43,6 +44,21 @@ class Clock:
         self.timed.append(block := self.launched[-1])
         median = self.times.get(block, 1.0 + abs(block - 64))
         return [median, median * 0.9, median * 1.1]
+
+
+def interpret(function, args, grid):
+    """Runs a kernel on the CPU. Triton 3.4 would leave its language patched, and unfit for the compiler."""
+    patched = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    saved = [dict(vars(each)) for each in patched]
+    try:
+        InterpretedFunction(function).run(*args, grid=grid, warmup=False)
+    finally:
+        for owner, before in zip(patched, saved, strict=True):
+            for name, value in list(vars(owner).items()):
+                if name not in before:
+                    delattr(owner, name)
+                elif value is not before[name]:
+                    setattr(owner, name, before[name])
 
 
 def over(n):

@@ -113,7 +113,8 @@ class _Digester:
             yield self._digest_of(value)
 
     def _function(self, jitted: Any) -> Iterator[str]:
-        options = getattr(jitted, "kwargs", None) or vars(jitted)  # The interpreter keeps them apart.
+        # The interpreter keeps them apart, in its rewriter.
+        options = getattr(getattr(jitted, "rewriter", None), "kwargs", None) or vars(jitted)
         yield from (f"{name} {options[name]}" for name in _OPTIONS if options.get(name))
         try:
             body = Body(jitted)

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from stub_gpu import H100, H200, MI300, Interface
 from triton.backends.compiler import GPUTarget
-from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
-from triton_kernels import add, blocks, increment, matmul, over, tiles
+from triton_kernels import add, blocks, increment, interpret, matmul, over, tiles
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
@@ -38,7 +37,7 @@ class Driver:
             self.launches.append(named := dict(zip(function.arg_names, args, strict=True)))
             self.gpu.enqueue(self.cost(named))
             if self.is_run:
-                InterpretedFunction(function.fn).run(*args, grid=given[:3], warmup=False)
+                interpret(function.fn, args, given[:3])
 
         return launch
 
@@ -62,7 +61,8 @@ class Driver:
 def driver(monkeypatch):
     def install(target="sm_90", *cards):
         made = Driver(TARGETS[target], *(cards or [H100 if target == "sm_90" else MI300]))
-        monkeypatch.setattr(triton.runtime.driver, "_active", made)
+        drivers = triton.runtime.driver  # Triton 3.4 keeps it under the public name.
+        monkeypatch.setattr(drivers, "_active" if "_active" in vars(drivers) else "active", made)
         return made
 
     return install
@@ -154,6 +154,20 @@ def test_a_descriptor_is_compiled_as_its_hook_leaves_it(driver, spent):
     kernel, x = tuned(copy_rows, blocks(16, 64, pre_hook=hook), check=False), torch.zeros(64, 16)
     kernel[(1,)](TensorDescriptor.from_tensor(x, [1, 16]), 1)
     assert kernel.best_config.kwargs == {"BLOCK": 64} and x.eq(1).all()
+
+
+def test_warmup_passes_through_heuristics_on_either_side(driver):
+    stub, inner = driver(), triton.heuristics({})(triton.jit(increment.fn))
+    kernel = autotune(blocks(16, 32), ["n"])(inner)
+    assert [len(each.asm["cubin"]) > 0 for each in kernel.warmup(torch.float32, 100, grid=(1,))] == [True] * 2
+    assert triton.heuristics({})(kernel).run(torch.zeros(1), 100, grid=(1,), warmup=True).asm["cubin"]
+    assert not stub.launches and not kernel.cache
+
+
+def test_without_a_gpu_a_kernel_still_names_a_device():
+    if torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    assert tuned(increment)._tunable._declaration.members[0].program.device().runtime == "cpu"
 
 
 def test_a_capture_is_served_and_not_remembered(driver, spent):

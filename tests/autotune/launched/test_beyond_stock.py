@@ -228,6 +228,7 @@ def test_a_share_of_few_configs_keeps_one():
     assert added(adder(clock := Clock(), prune_configs_by=prune), clock) == 32
 
 
+@pytest.mark.skipif(triton.__version__ < "3.5", reason="the interpreter of 3.4 has no warmup")
 def test_warmup_through_heuristics_times_nothing():
     inner = adder(clock := Clock())
     triton.heuristics({})(inner).warmup(*[torch.float32] * 3, 100, grid=(1,))

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 import triton_kernels as kernels
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import AutotunerError
 from triton_kernels import Clock, blocks, randn, zeros
 
 import tunewell.triton
@@ -109,7 +108,7 @@ def test_pruning_sees_the_call_once_and_may_make_new_configs(autotune):
 
 def test_pruning_all_away_is_an_error(autotune):
     kernel = autotune(blocks(), ["n"], {"early_config_prune": lambda *args, **kwargs: []})(kernels.add)
-    with pytest.raises(AutotunerError):
+    with pytest.raises(getattr(triton.runtime.errors, "AutotunerError", tunewell.Error)):  # 3.4 has none.
         added(kernel, Clock())
 
 
@@ -179,6 +178,7 @@ def test_heuristics_above_can_make_the_key(autotune):
     assert len(clock.timed) == 6 and inner.best_config.kwargs == {"BLOCK": 64}
 
 
+@pytest.mark.skipif(triton.__version__ < "3.5", reason="the interpreter of 3.4 has no warmup")
 def test_warmup_compiles_each_config_and_picks_none(autotune):
     kernel = autotune(blocks(), ["n"], do_bench=(clock := Clock()))(kernels.add)
     assert len(kernel.warmup(*[torch.float32] * 3, 100, grid=(1,))) == 3

@@ -146,7 +146,9 @@ def test_decorating_starts_no_driver_and_touches_no_file(project, home):
         sys.addaudithook(lambda event, _: event.startswith(watched) and events.append(event))
         configs = [triton.Config({"BLOCK": 2**power}) for power in range(8)]
         made = [autotune(configs, ["n"], databases=["shipped.json"])(many.kernel) for _ in range(200)]
-        say([events, triton.runtime.driver._active, "torch" in sys.modules, threading.active_count()])
+        drivers = vars(triton.runtime.driver)
+        started = drivers["_active"] if "_active" in drivers else drivers["active"]._obj  # Triton 3.4
+        say([events, started, "torch" in sys.modules, threading.active_count()])
     """)
     assert ran["value"] == [[], None, False, 1] and not home.exists()
 
@@ -154,6 +156,11 @@ def test_decorating_starts_no_driver_and_touches_no_file(project, home):
 def test_a_missing_triton_names_the_extra(project):
     ran = project.python("sys.modules['triton'] = None; import tunewell.triton")
     assert "tunewell[triton]" in ran.err
+
+
+def test_an_older_triton_names_the_pytorch_to_upgrade_to(project):
+    ran = project.python("import triton; triton.__version__ = '3.3.1'; import tunewell.triton")
+    assert "this is 3.3.1. Upgrade to PyTorch 2.8" in ran.err
 
 
 def test_eight_ranks_tune_once_and_agree(project):
