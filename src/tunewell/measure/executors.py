@@ -89,7 +89,9 @@ class InWorker:
             self._worker.holds_device |= "driver" in details
             message = "load", len(self._numbers), remote.runner, details, arguments
             try:
-                self._worker.ask(message, max(seconds, _LEAST_LOADING_SECONDS))
+                # To open a busy GPU can take long, which must not be stored as the config's time-out.
+                least = _STAGING_SECONDS if "driver" in details else _LEAST_LOADING_SECONDS
+                self._worker.ask(message, max(seconds, least))
             except Failed as failure:
                 if failure.status == "no_device":  # No other config would fare better.
                     raise NoDevice(failure.reason) from None

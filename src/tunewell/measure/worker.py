@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunewell.backends.gpu.protocol import DeviceError, DeviceLost, NoDevice
-from tunewell.core.errors import BuildError
+from tunewell.core.errors import BuildError, Starved
 from tunewell.measure.channel import receive, send
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -92,9 +92,11 @@ def serve(descriptor: int, parent: int) -> None:
             try:
                 answer = "ok", getattr(jobs, verb)(*([files] if verb == "stage" else arguments))
             except BuildError as error:
-                answer = "compile_error", str(error)
+                answer = "starved" if isinstance(error, Starved) else "compile_error", str(error)
             except MemoryError:
                 answer = "starved", "the worker ran out of memory"
+            except OSError as error:
+                answer = "starved", str(error)
             except DeviceLost as error:
                 answer = "crash", str(error)
             except DeviceError as error:
