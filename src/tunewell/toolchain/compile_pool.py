@@ -26,6 +26,16 @@ _PROGRAM = (
     "from tunewell.toolchain.compile_server import serve; serve(*sys.argv[1:3])"
 )
 _LONGEST_SECONDS = 1e6
+# How a compiler's own fault ends a process. LLVM exits with 1.
+_CRASHES = (
+    1,
+    -signal.SIGSEGV,
+    -signal.SIGABRT,
+    -signal.SIGBUS,
+    -signal.SIGILL,
+    -signal.SIGFPE,
+    -signal.SIGTRAP,
+)
 
 _idle: dict[tuple[str, str], list[subprocess.Popen[bytes]]] = {}
 _inherited: list[object] = []  # A child must neither use its parent's processes nor complain of them.
@@ -40,7 +50,7 @@ def _abandon() -> None:
 def ask(label: str, module: str, setting: str, request: tuple[Any, ...], seconds: float) -> Any:
     """What `module.answer(setting, *request)` gives, in a process that has known no other `setting`.
 
-    Raises `BuildError` if it dies or takes too long.
+    Raises `BuildError` if it crashes or takes too long, and `Starved` if it ends in any other way.
     """
     idle, seconds = _idle.setdefault((module, setting), []), min(seconds, _LONGEST_SECONDS)
     while True:
@@ -67,8 +77,9 @@ def ask(label: str, module: str, setting: str, request: tuple[Any, ...], seconds
             return answer
         if status == -signal.SIGALRM and time.monotonic() - started >= seconds:
             raise BuildError(f"{label} was stopped after {seconds:g} s")
-        if is_new or status != -signal.SIGALRM:  # Or else it had merely been idle for too long.
-            kind = Starved if status == -signal.SIGKILL else BuildError
+        # One that was used before may have been idle for too long, or spoilt by an earlier compile.
+        if is_new or status not in (-signal.SIGALRM, *_CRASHES):
+            kind = BuildError if status in _CRASHES else Starved
             raise kind(f"{label} crashed, and its exit status was {status}.")
 
 

@@ -26,4 +26,4 @@ def serve(module: str, setting: str) -> None:
             answers.flush()
             signal.setitimer(signal.ITIMER_REAL, _IDLE_SECONDS)
     except BaseException as error:
-        os._exit(0 if isinstance(error, EOFError) else 1)
+        os._exit(0 if isinstance(error, EOFError) else os.EX_TEMPFAIL)

@@ -15,9 +15,12 @@ from tunewell.toolchain.commands import Outcome
 CALLER = "<the call from Python>"  # Where the compiler says that the lines after the source are.
 
 _IN_THE_SOURCE = r":\d+(?::\d+)?: error: |\(\d+\): error|ptxas error"
-_OUT_OF_ROOM = (
+# The last is of a tool that could not be started, for any reason but the length of its flags.
+_OF_THE_MACHINE = (
     r"(?i)No space left|quota exceeded|out of memory|memory exhausted|Cannot allocate|Killed signal"
-    r"|File size limit|File too large|Resource temporarily unavailable|Too many open files|signal 9\b"
+    r"|File size limit|File too large|Resource temporarily unavailable|Too many open files|signal (?:9|15)\b"
+    r"|Terminated signal|command: (?:Killed|Terminated)|bad_alloc|Input/output error|Stale file handle"
+    r"|failed to map segment|^\[Errno (?!7\])"
 )
 _LONGEST_QUOTE = 1500
 
@@ -53,6 +56,11 @@ def product(outcome: Outcome, path: str, scratch: str) -> bytes:
         return file.read()
 
 
+def blames_the_machine(complaint: str) -> bool:
+    """Whether a tool says that it lacked room, lost its disk or was ended from outside."""
+    return bool(re.search(_OF_THE_MACHINE, complaint))
+
+
 def failure(outcome: Outcome, scratch: str = "") -> BuildError:
     lines = (outcome.errors or outcome.output).replace(scratch, "").strip().splitlines()
     first = next((at for at, line in enumerate(lines) if "error" in line), 0)
@@ -60,7 +68,7 @@ def failure(outcome: Outcome, scratch: str = "") -> BuildError:
         "\n".join(lines[first:])[:_LONGEST_QUOTE]
         or f"The compiler said nothing, and its exit status was {outcome.status}."
     )
-    if outcome.status < 0 or re.search(_OUT_OF_ROOM, outcome.errors):
+    if outcome.status < 0 or blames_the_machine(outcome.errors):
         return Starved(quote)
     is_lasting = re.search(_IN_THE_SOURCE, quote) and not re.search(
         "(?i)internal compiler|fatal error", outcome.errors

@@ -12,7 +12,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from tunewell.core.errors import BuildError
+from tunewell.core.errors import BuildError, Starved
 
 _loaded: dict[bytes, ctypes.CDLL] = {}
 _serial = itertools.count(1)
@@ -25,7 +25,11 @@ def load_library(image: bytes) -> ctypes.CDLL:
             with _floating_point_mode_kept():
                 _loaded.setdefault(image, _from_memory(image) or _from_file(image))
         except OSError as error:
+            from tunewell.toolchain.scratch import blames_the_machine
+
             cause = str(error).partition(": ")[2] if "/tunewell-" in str(error) else error
+            if error.errno or blames_the_machine(str(cause)):  # The loader's own complaints have no number.
+                raise Starved(f"The binary cannot be loaded just now: {cause}.") from None
             raise BuildError(
                 f"The binary cannot be loaded: {cause}. "
                 "Define what is missing, or name its library in `flags`."
