@@ -14,10 +14,12 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tunewell.core.forks import ForkSafeLock
 from tunewell.core.values import digest
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug")
 UNKNOWN = object()
+PARSING = ForkSafeLock()  # In Python 3.11, `ast.parse` is not safe in threads.
 
 
 def is_jitted(value: object) -> bool:
@@ -40,7 +42,8 @@ class Body:
         # `src` may have been rewritten. The interpreter has none.
         text = getattr(jitted, "src", None) or textwrap.dedent(inspect.getsource(function))
         try:
-            tree = ast.parse(text).body[0]
+            with PARSING:
+                tree = ast.parse(text).body[0]
         except SyntaxError as error:
             raise OSError(error) from None
         if not isinstance(tree, ast.FunctionDef):

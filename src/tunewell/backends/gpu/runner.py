@@ -9,7 +9,18 @@ from typing import Any
 
 from tunewell.backends.gpu.functions import require_room, symbol_filler
 from tunewell.backends.gpu.pieces import ALIGNMENT, Span, pieces
-from tunewell.backends.gpu.protocol import POINTER, Code, DeviceLost, Driver, Geometry, Memory, Queue
+from tunewell.backends.gpu.protocol import (
+    POINTER,
+    Code,
+    DeviceError,
+    DeviceFull,
+    DeviceLost,
+    Driver,
+    Geometry,
+    Memory,
+    NoDevice,
+    Queue,
+)
 
 # Clearing the cache's own size does not evict all of it. A long clear also lets the host queue the launch
 # before the device gets there, so that Python's delay is not counted as the kernel's.
@@ -91,9 +102,14 @@ class _Memories:
 class Runner:
     def __init__(self, details: Mapping[str, Any], arguments: Sequence[Any]) -> None:
         module, which = details["driver"]
-        driver: Driver = importlib.import_module(module).open_driver(which)
-        if driver not in (kept := details["kept"]):
-            kept[driver] = _Memories(driver)
+        try:
+            driver: Driver = importlib.import_module(module).open_driver(which)
+            if driver not in (kept := details["kept"]):
+                kept[driver] = _Memories(driver)
+        except (DeviceFull, DeviceLost):
+            raise
+        except DeviceError as error:  # No config has had a part in this.
+            raise NoDevice(f"The worker process cannot open the device. {error}") from None
         self._memories: _Memories = kept[driver]
         self._queue: Queue = self._memories.queue
         self._function = self._queue.load(Code(*details["code"]), details["slots"])

@@ -26,6 +26,7 @@ _POCL = "Portable Computing Language"
 _POCL_SMALL_GRID = 65535
 _MOST_BUILDERS = 8  # Each holds a whole driver, and on a GPU a context.
 _INVALID_OPTIONS = -43
+_UNABLE = (-2, -3, -4, -5, -6)  # The device or its compiler is not available, or there is no room.
 
 
 class DriverCompiler:
@@ -86,7 +87,7 @@ class DriverCompiler:
             )
         if code == _INVALID_OPTIONS:
             raise Error(f"{self.label} does not take the flags {list(unit.flags)}. Correct `flags`. {log}")
-        if code is None:
+        if code is None or code in _UNABLE:
             raise Starved(f"{self.label} cannot compile here: {log}")
         if code:
             raise failure(Outcome(1, "", log)) if log.strip() else BuildError(f"OpenCL's error was {code}.")
