@@ -1,6 +1,11 @@
 """Triton's real compiler and launch path, over a stub of the driver alone, which interprets each launch."""
 
+import ast
+import errno
+import json
+import sys
 import threading
+import time
 import types
 
 import pytest
@@ -9,6 +14,8 @@ import triton
 import triton.language as tl
 from stub_gpu import H100, H200, MI300, Interface
 from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_kernels import add, blocks, increment, interpret, matmul, over, tiles
 
@@ -227,3 +234,85 @@ def test_dynamo_accepts_it_and_sees_only_the_narrowed_configs(driver, monkeypatc
         assert kernel_side_table.get_kernel(nodes[-1].kwargs["kernel_idx"]) is kernel
         assert list(nodes[-1].kwargs["grid"]) == grids
         narrow_configs(kernel)
+
+
+def searched(home):
+    return {each.config["BLOCK"]: each.status for each in open_database(home).measurements()}
+
+
+@pytest.fixture
+def fresh_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="its parser is safe in threads")
+def test_threads_parse_in_turn_and_outlast_a_stranger_s_parse(driver, home, fresh_cache, monkeypatch):
+    parse, inside, crowds = ast.parse, [], []
+
+    def racing(text, *args, **kwargs):
+        if sys._getframe(1).f_globals["__name__"] != "triton.runtime.jit":
+            return parse(text, *args, **kwargs)
+        inside.append(text)
+        time.sleep(0.01)  # As a finalizer does, it lets the other threads in.
+        crowds.append(len(inside))
+        inside.pop()
+        if len(crowds) % 2:
+            raise SystemError("AST constructor recursion depth mismatch")
+        return parse(text)
+
+    driver().is_run = False
+    kernel, unharmed = tuned(increment, check=False), triton.jit(increment.fn).cache_key
+    monkeypatch.setattr("tunewell.runtime.trials.host_device", lambda: tw.Device("cpu", "", "", 0, 3))
+    monkeypatch.setattr(ast, "parse", racing)
+    kernel[(1,)](torch.zeros(100), 100)
+    assert set(crowds) == {1} and kernel.fn.cache_key == unharmed
+    assert searched(home) == {16: "ok", 32: "ok", 64: "ok"}
+
+
+def wrapped(cause):
+    """As Triton's code generator reports an error that is not its own."""
+    error = CompilationError("def out_of_memory(): ...", None, repr(cause))
+    error.__context__, error.__suppress_context__ = cause, True
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "times", "status"),
+    [
+        (RuntimeError("dictionary changed size during iteration"), 1, "ok"),
+        (RuntimeError("PassManager::run failed"), 9, "compile_error"),
+        (wrapped(ValueError("arange's range must be a power of 2")), 9, "compile_error"),
+        (PTXASError("`ptxas` failed with error code 1: too many registers"), 1, "compile_error"),
+        (PTXASError("`ptxas` failed with error code -9"), 9, None),
+        (wrapped(SystemError("AST constructor recursion depth mismatch")), 9, None),
+        (wrapped(MemoryError()), 9, None),
+        (json.JSONDecodeError("Expecting value", "", 0), 9, None),
+    ],
+)
+def test_only_a_config_s_own_failure_to_compile_is_stored(driver, home, monkeypatch, error, times, status):
+    driver().is_run = False
+    kernel, errors = tuned(increment, check=False), [error] * times
+    run = kernel.fn.run
+
+    def failing(*args, **kwargs):
+        if kwargs["BLOCK"] == 32 and errors:
+            raise errors.pop()
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(kernel.fn, "run", failing)
+    kernel[(1,)](torch.zeros(100), 100)
+    assert searched(home).get(32) == status and kernel.best_config.kwargs == {"BLOCK": 64}
+
+
+def test_a_full_disk_while_a_launcher_is_built_is_not_stored(driver, home):
+    stub = driver()
+    build = stub.launcher_cls
+
+    def launcher_cls(source, metadata):
+        if 32 in source.constants.values():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return build(source, metadata)
+
+    stub.launcher_cls = launcher_cls
+    bumped(tuned(increment))
+    assert searched(home) == {16: "ok", 64: "ok"}

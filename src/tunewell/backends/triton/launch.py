@@ -22,6 +22,7 @@ from tunewell.backends.triton.configs import Configs
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.counters import count
 from tunewell.core.errors import BuildError, Starved
+from tunewell.toolchain.triton_faults import believed, is_passing
 
 if TYPE_CHECKING:
     from tunewell.toolchain.binaries import Shelf
@@ -83,6 +84,8 @@ class Launch(Launching):
         return once
 
     def status_of(self, error: BaseException) -> str:
+        if is_passing(error):
+            return "starved"
         # The interpreter meets a `static_assert` only when it runs.
         return "compile_error" if isinstance(error, CompilationError | PTXASError) else "launch_error"
 
@@ -94,11 +97,9 @@ class Launch(Launching):
             with gpu.interface.device(gpu.place.index):  # Another thread starts on the first GPU.
                 args, kwargs = self._as_hooked(config, call)
                 keywords = {**kwargs, **self.keywords, **config.all_kwargs(), "warmup": True}
-                binary = self._kernel.run(*args, **keywords)
-        except (MemoryError, OSError) as error:
-            raise Starved(_reason(error)) from error
+                binary = believed(lambda: self._kernel.run(*args, **keywords))
         except Exception as error:
-            raise BuildError(_reason(error)) from error
+            raise (Starved if is_passing(error) else BuildError)(_reason(error)) from error
         with contextlib.suppress(OSError, AttributeError):  # Otherwise it came from Triton's own cache.
             files = get_cache_manager(binary.hash).get_group(f"{binary.src.name[:150]}.json")
             if max(map(os.path.getmtime, files.values())) >= started - 0.01:
