@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tunewell as tw
-from tunewell.core.device import device_of_key, label_names
+from tunewell.core.device import current_key, device_of_key, label_names, stored_keys
 from tunewell.core.host import cpu_device
 
 GIB = 1 << 30
@@ -52,6 +52,35 @@ def test_a_key_is_one_safe_path_segment_that_reads_back(runtime, name, arch, mem
     key = tw.Device(runtime, name, arch, memory, units).key
     assert re.fullmatch(r"[A-Za-z0-9_-]{1,240}", key)
     assert device_of_key(key).units == units
+
+
+@pytest.mark.parametrize(
+    ("reported", "sold_as"),
+    [
+        ((39.39, 39.56), 40),  # A100
+        ((79.1, 79.65), 80),  # H100
+        ((21.95, 22.2, 23.7), 24),  # L4, with error correction and without
+        ((44.39, 44.53, 47.5), 48),  # L40S
+        ((139.4, 140.4), 144),  # H200
+        ((191.45, 192, 192.1), 192),  # MI300X
+        ((7.49, 7.79), 8),
+        ((11.49, 11.76), 12),
+    ],
+)
+def test_a_card_has_one_key_whatever_its_driver_keeps_for_itself(reported, sold_as):
+    assert {H100._replace(memory=int(gib * GIB)).key for gib in reported} == {
+        f"cuda-h100_80gb_hbm3-sm_90-{sold_as}GiB-132u"
+    }
+
+
+@settings(derandomize=True)
+@given(st.sampled_from(["cuda", "hip", "opencl", "cpu"]), st.integers(0, 2**40))
+def test_the_key_of_the_first_release_leads_to_today_s(runtime, memory):
+    key = H100._replace(runtime=runtime, memory=memory).key
+    former = f"{runtime}-h100_80gb_hbm3-sm_90-{(memory + GIB // 2) // GIB}GiB-132u"
+    assert former in stored_keys(key) and label_names(former, key) and stored_keys(key)[0] == key
+    assert {current_key(each) for each in stored_keys(key)} == {key} == {device_of_key(former).key}
+    assert runtime != "cpu" or stored_keys(key) == (former,)
 
 
 def test_labels():

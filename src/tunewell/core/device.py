@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
@@ -13,7 +15,11 @@ _LONGEST_FIELD = 60
 # Drivers add and drop these from one release to the next.
 _DECORATION = re.compile(r"\((?:r|tm|c)\)|[®™©]|@ *[\d.]+ *ghz|\b\d+-core\b")
 _FILLER = frozenset({"nvidia", "amd", "intel", "corporation", "instinct", "cpu", "gpu", "processor"})
-_KEY = r"(?a)(\w+)-(\w+)-(\w+)-(\d+)GiB-(\d+)u"
+# The sizes that cards are sold with, in GiB. A driver reports less, by what it and error correction keep
+# for themselves, and that varies between its releases. To change these would change stored keys.
+_CARD_SIZES = (0, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 96, 128, 144, 192, 256, 288)
+_LARGER_STEP = 32
+_KEY = r"(?a)(\w+)-(\w+)-(\w+)-(\d{1,12})GiB-(\d+)u"
 
 
 class Device(NamedTuple):
@@ -33,7 +39,40 @@ class Device(NamedTuple):
         # AMD's `gfx942:xnack+` and `gfx942:xnack-` run different code.
         arch = re.sub(r"-(?=:|$)", " off", self.arch).replace("+", " on")
         fields = _field(_words(self.runtime)), model_name(self.name), _field(_words(arch))
-        return "-".join([*fields, f"{gib}GiB", f"{self.units}u"])
+        return current_key("-".join([*fields, f"{gib}GiB", f"{self.units}u"]))
+
+
+@functools.lru_cache(maxsize=1024)
+def current_key(label: str) -> str:
+    """Today's key for one that has a card's memory as it was reported. Any other label stays as it is."""
+    if (match := _key_of_a_card(label)) is None:
+        return label
+    return _with_memory(match, _sold_as(int(match[4])))
+
+
+@functools.lru_cache(maxsize=256)
+def stored_keys(label: str) -> tuple[str, ...]:
+    """All that a device's records may be stored under: its key, and then those of earlier releases."""
+    if (match := _key_of_a_card(label)) is None:
+        return (label,)
+    size = _sold_as(int(match[4]))
+    alike = itertools.takewhile(lambda gib: _sold_as(gib) == size, range(size, -1, -1))
+    return tuple(_with_memory(match, gib) for gib in alike)
+
+
+def _key_of_a_card(label: str) -> re.Match[str] | None:
+    match = re.fullmatch(_KEY, label)
+    return match if match and match[1] != "cpu" else None
+
+
+def _sold_as(gib: int) -> int:
+    if gib > _CARD_SIZES[-1]:
+        return -(-gib // _LARGER_STEP) * _LARGER_STEP
+    return _CARD_SIZES[bisect.bisect_left(_CARD_SIZES, gib)]
+
+
+def _with_memory(key: re.Match[str], gib: int) -> str:
+    return f"{key.string[: key.start(4)]}{gib}{key.string[key.end(4) :]}"
 
 
 def model_name(name: str) -> str:
@@ -45,7 +84,7 @@ def model_name(name: str) -> str:
 
 def device_of_key(key: str) -> Device | None:
     """The device that has this key, or None for any other label."""
-    if not (match := re.fullmatch(_KEY, key)):
+    if not (match := re.fullmatch(_KEY, current_key(key))):
         return None
     runtime, name, arch, gib, units = match.groups()
     return Device(runtime, name, arch, int(gib) * _GIB, int(units))
@@ -53,7 +92,7 @@ def device_of_key(key: str) -> Device | None:
 
 def label_names(label: str, key: str) -> bool:
     """Whether a file's device `label`, such as `NVIDIA_H100_80GB_HBM3`, `A100` or `gfx942`, fits `key`."""
-    if label == key:
+    if current_key(label) == current_key(key):
         return True
     device = device_of_key(key)
     if device is None or not label or device_of_key(label):
