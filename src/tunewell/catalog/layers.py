@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import time
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database, open_store
 from tunewell.core.claims import claim
+from tunewell.core.device import current_key, stored_keys
 from tunewell.core.device_lock import is_held
 from tunewell.core.errors import Error
 from tunewell.core.files import discard
@@ -61,7 +63,7 @@ class Layer:
     def decisions(
         self, kernel: str, device: str | None = None, problem: Problem | None = None
     ) -> list[StoredDecision]:
-        return self._read(lambda database, name: database.decisions(name, device, problem), kernel)
+        return self._read(lambda database, name, key: database.decisions(name, key, problem), kernel, device)
 
     def all_decisions(self, kernel: str) -> list[StoredDecision]:
         """For guesses, which may be a little out of date. It is the same list until something changes."""
@@ -80,7 +82,9 @@ class Layer:
         return decisions
 
     def measurements(self, kernel: str, device: str | None, problem: Problem) -> list[Measurement]:
-        return self._read(lambda database, name: database.measurements(name, device, problem), kernel)
+        return self._read(
+            lambda database, name, key: database.measurements(name, key, problem), kernel, device
+        )
 
     @property
     def bundle(self) -> Bundle | None:
@@ -105,18 +109,25 @@ class Layer:
             _opened[place] = signature, open_database(self.path, names=self._names)
         return [_opened[place][1]]
 
-    def _read(self, read: Callable[[Database, str], Iterable[_R]], kernel: str) -> list[_R]:
+    def _read(
+        self, read: Callable[[Database, str, str | None], Iterable[_R]], kernel: str, device: str | None
+    ) -> list[_R]:
+        """Records under a card's former keys are given its present one."""
         records: list[_R] = []
+        keys = (None,) if device is None else stored_keys(device)
         try:
-            for database in self._databases():
+            for database, key in itertools.product(self._databases(), keys):
                 for name in kernel, "":
-                    records.extend(read(database, name))
+                    records.extend(read(database, name, key))
                 if function := kernel.rpartition(".")[2] if "." in kernel else "":
                     # Triton's own files name a kernel without its module. No run of ours made them.
-                    records.extend(each for each in read(database, function) if not each.run)
+                    records.extend(each for each in read(database, function, key) if not each.run)
         except (Error, OSError) as error:
             self._complain(error)
-        return records
+        return [
+            each if (key := current_key(each.device)) == each.device else each._replace(device=key)
+            for each in records
+        ]
 
     def _complain(self, error: Exception) -> None:
         cause = error if isinstance(error, Error) else f"{self.path} cannot be read ({error})."
@@ -142,7 +153,8 @@ class WritableLayer(Layer):
 
     def publish(self, decision: StoredDecision, *, supersede: bool) -> StoredDecision:
         self._drop_cheap_listings()
-        discard(self._home.miss_path(decision.kernel, decision.device, decision.problem))
+        for key in stored_keys(decision.device):
+            discard(self._home.miss_path(decision.kernel, key, decision.problem))
         try:
             standing = self._store().publish(decision, supersede=supersede)
         except (Error, OSError) as error:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.logs import MARK, marked_entries
+from tunewell.core.device import current_key
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.files import write_whole
 from tunewell.core.notices import warn_once
@@ -98,4 +99,4 @@ def _miss(fields: dict[str, Any], place: str) -> Miss:
     for name, kind in kinds._asdict().items():
         if type(fields.get(name)) is not kind:
             raise ValueError(f"`{name}` is missing, or is not a {kind.__name__}")
-    return Miss(*(fields[name] for name in Miss._fields))
+    return Miss(*(fields[name] for name in Miss._fields))._replace(device=current_key(fields["device"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from tunewell.core.device import stored_keys
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import Problem
 from tunewell.store.codec import AnyRecord, Record
@@ -53,8 +54,8 @@ class View:
     ) -> Iterator[Iterator[AnyRecord]]:
         for stored_kernel in _stored_as(self._kernel, kernel):
             for stored_device in _stored_as(self._device, device):
-                records = read(stored_kernel, stored_device, problem)
-                yield named(records, self._kernel, self._device)  # type: ignore[misc]
+                for key in stored_keys(stored_device) if stored_device and not device else [stored_device]:
+                    yield named(read(stored_kernel, key, problem), self._kernel, self._device)  # type: ignore[misc]
             if device is None and self._device and self._device.startswith(ARCHITECTURE):
                 others = read(stored_kernel, None, problem)
                 records = (each for each in others if extends(each.device, self._device))
@@ -79,7 +80,7 @@ def selected(records: Iterable[Record], kernel: str | None, device: str | None) 
         each
         for each in filled
         if kernel in (None, each.kernel)
-        and (device is None or device == each.device or extends(each.device, device))
+        and (device is None or each.device in stored_keys(device) or extends(each.device, device))
     )
 
 
