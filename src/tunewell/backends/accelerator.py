@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from tunewell.backends.capture import beside_capture
 from tunewell.core.device import Device
 from tunewell.core.forks import lazy, once
 
@@ -30,6 +32,10 @@ class Accelerator:
 
     def is_capturing(self) -> bool:
         return bool(getattr(self.interface, "is_current_stream_capturing", bool)())
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Inside it, to load a binary spoils no graph that is being captured."""
+        return beside_capture(self.part.runtime) if self.is_capturing() else nullcontext()
 
     @lazy
     def is_among_others(self) -> bool:

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 SCALARS = frozenset({int, float, bool, complex, str, type(None)})
 HOST = "cpu"
+_ON_ONE_GPU = (
+    2,
+    10,
+)  # DLPack's kinds for CUDA and ROCm. For pinned and managed memory its index is always 0.
 
 
 class Array:
@@ -116,7 +120,7 @@ def tensor_array(tensor: Any) -> Array:
 
 
 def device_array_of(value: Any) -> Array | None:
-    """None unless it is an array in a GPU's memory."""
+    """None unless it is an array in a GPU's memory. Its place is a bare `cuda` if it does not say which."""
     if is_tensor(value):
         return None if value.is_cpu or value.layout != sys.modules["torch"].strided else tensor_array(value)
     if type(value) in SCALARS or not hasattr(type(value), "__cuda_array_interface__"):
@@ -126,9 +130,10 @@ def device_array_of(value: Any) -> Array | None:
     strides = described.get("strides") or [
         kind.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))
     ]
-    index = value.__dlpack_device__()[1] if hasattr(value, "__dlpack_device__") else 0
+    memory, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
+    place = f"cuda:{index}" if memory in _ON_ONE_GPU else "cuda"
     address, is_read_only = described["data"]
-    return Array(value, str(kind), kind.itemsize, shape, strides, address, f"cuda:{index}", not is_read_only)
+    return Array(value, str(kind), kind.itemsize, shape, strides, address, place, not is_read_only)
 
 
 def array_of(value: Any, name: str) -> HostArray | None:

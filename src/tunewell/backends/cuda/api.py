@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
+from tunewell.backends.capture import relaxed
 from tunewell.backends.gpu.protocol import DeviceError, DeviceFull, DeviceLost, Limits, NoDevice
 from tunewell.core.device import Device
 
 _OUT_OF_MEMORY, _NOT_INITIALISED, _UNAVAILABLE = 2, 3, 46
 _NO_DEVICE = (100, 101)  # ROCm 5 says the second.
-_RELAXED = 2  # among the modes of capture
 # After a bad address, a watchdog, an assertion, a trap and their like, every later call fails too.
 _LASTING = frozenset({214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911})
 _UNLOADABLE = frozenset({200, 209, 222})
+
+
+# How a worker finds the caller's card: the value in `Api.address`, `Api.masks`, its UUID and its index.
+Place = tuple[Any, Mapping[str, str | None], bytes, int]
+
+
+def set_masks(masks: Mapping[str, str | None]) -> None:
+    """In a worker, before its driver starts. None unsets a variable."""
+    for name, value in masks.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 class Api(ABC):
@@ -31,7 +44,7 @@ class Api(ABC):
     context_name: str
     capture_mode_name: str
     opts_in: bool  # Whether a kernel must ask for more shared memory than every device has.
-    address: tuple[str, Any]  # The module whose `open_driver` takes this value and a device's index.
+    address: tuple[str, Any]  # The module whose `open_driver` takes this value in a `Place`.
 
     def start(self) -> None:
         self._process = os.getpid()
@@ -87,15 +100,18 @@ class Api(ABC):
             said += " Check that `arch` suits this GPU, and that the driver is no older than the compiler."
         return DeviceError(said)
 
-    @contextlib.contextmanager
-    def beside_capture(self) -> Iterator[None]:
-        """For calls that have no part in a graph, and would spoil its capture unless the thread says so."""
-        exchange, mode = self.library[self.capture_mode_name], ctypes.byref(ctypes.c_int(_RELAXED))
-        exchange(mode)
-        try:
-            yield
-        finally:
-            exchange(mode)
+    def beside_capture(self) -> AbstractContextManager[None]:
+        return relaxed(self.library[self.capture_mode_name])
+
+    def index_of_card(self, uuid: bytes, index: int) -> int:
+        """Where this process sees the card that another sees at `index`. A card's partitions share a UUID."""
+        indices = [each for each in range(self.call("DeviceGetCount")) if self.uuid(each) == uuid]
+        if not indices:
+            raise NoDevice(
+                f"The worker process cannot see the GPU that the caller uses. Set {self.seen_devices} before "
+                f"{self.runtime} starts, and leave it alone afterwards."
+            )
+        return index if index in indices else indices[0]
 
     @abstractmethod
     def attempt(self, name: str, *args: Any) -> tuple[Any, ...]:
@@ -106,6 +122,17 @@ class Api(ABC):
 
     @abstractmethod
     def version(self) -> str: ...
+
+    @abstractmethod
+    def masks(self) -> Mapping[str, str | None]:
+        """The variables under which a new process sees the cards that this one does.
+
+        The driver read them once, and the environment may have changed since.
+        """
+
+    @abstractmethod
+    def index_of_memory(self, address: int) -> int | None:
+        """The device that has this address, or None if the driver does not know it."""
 
     @abstractmethod
     def current_context(self) -> int | None:

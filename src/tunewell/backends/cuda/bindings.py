@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import os
+from collections.abc import Mapping
 from typing import Any
 
-from tunewell.backends.cuda.api import Api
-from tunewell.backends.cuda.driver import Driver, driver_of
+from tunewell.backends.cuda.api import Api, Place, set_masks
+from tunewell.backends.cuda.driver import Driver, driver_of, spelt_uuid
 from tunewell.backends.gpu.protocol import Limits, NoDevice
 from tunewell.core.device import Device
 from tunewell.core.errors import MissingExtra
@@ -25,6 +27,7 @@ class Bindings(Api):
         except ImportError:
             raise NoDevice(str(MissingExtra("tw.CUDA", "cuda-bindings", "cuda"))) from None
         self._cuda: Any = driver
+        self._first_mask = os.environ.get(self.seen_devices)
         try:
             self.library = ctypes.CDLL("libcuda.so.1")
             self.start()
@@ -44,6 +47,19 @@ class Bindings(Api):
         major, rest = divmod(self.call("DriverGetVersion"), 1000)
         return f"{major}.{rest // 10}"
 
+    def masks(self) -> Mapping[str, str | None]:
+        indices = range(self.call("DeviceGetCount"))
+        uuids = [spelt_uuid(self.uuid(index)) for index in indices]
+        # For a MIG instance, some releases give the UUID of the whole card.
+        if not all(uuids) or any("MIG" in self._name(index) for index in indices):
+            return {self.seen_devices: self._first_mask}
+        return {self.seen_devices: ",".join(f"GPU-{each}" for each in uuids)}
+
+    def index_of_memory(self, address: int) -> int | None:
+        ordinal = self._cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, index = self.attempt("PointerGetAttribute", ordinal, address)
+        return None if status else int(index)
+
     def current_context(self) -> int | None:
         status, context = self._cuda.cuCtxGetCurrent()
         return None if status else int(context) or None
@@ -59,7 +75,7 @@ class Bindings(Api):
         self.call("CtxSetCurrent", context)
 
     def device(self, index: int) -> Device:
-        name = self.attempt("DeviceGetName", 256, index)[1].partition(b"\0")[0].decode(errors="replace")
+        name = self._name(index)
         major, minor = (self._attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         units = self._attribute(index, "MULTIPROCESSOR_COUNT")
         return Device("cuda", name, f"sm_{major}{minor}", self.call("DeviceTotalMem", index), units)
@@ -80,6 +96,9 @@ class Bindings(Api):
     def cache_bytes(self, index: int) -> int:
         return self._attribute(index, "L2_CACHE_SIZE")
 
+    def _name(self, index: int) -> str:
+        return str(self.attempt("DeviceGetName", 256, index)[1].partition(b"\0")[0].decode(errors="replace"))
+
     def _attribute(self, index: int, name: str) -> int:
         attribute = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call("DeviceGetAttribute", attribute, index))
@@ -88,6 +107,8 @@ class Bindings(Api):
 _bindings = once(Bindings)
 
 
-def open_driver(place: tuple[None, int | None] = (None, None)) -> Driver:
+def open_driver(place: Place | None = None) -> Driver:
     """The current device, unless `place` is the one that a driver's `address` gave."""
-    return driver_of(_bindings(), place[1])
+    if place:
+        set_masks(place[1])
+    return driver_of(_bindings(), place)

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tunewell.backends.cuda.api import Api
+from tunewell.backends.cuda.api import Api, Place
 from tunewell.backends.cuda.stream import Stream
 from tunewell.backends.gpu.protocol import Geometry
 from tunewell.core.errors import ArgumentError
@@ -33,13 +33,15 @@ def _libraries() -> ModuleType:
 class Driver:
     def __init__(self, api: Api, index: int) -> None:
         self.api, self.index = api, index
-        self.address = api.address[0], (api.address[1], index)
         self.device, self.limits = api.device(index), api.limits(index)
         self.cache_bytes = api.cache_bytes(index)
         # As PyTorch spells it, so that its kernels and these are never timed on one card at once.
-        self.gpu = (
-            re.sub(r"(.{8})(.{4})(.{4})(.{4})(.{12})", r"\1-\2-\3-\4-\5", api.uuid(index).hex()) or None
-        )
+        self.gpu = spelt_uuid(api.uuid(index)) or None
+
+    @lazy
+    def address(self) -> tuple[str, Place]:
+        api, (module, library) = self.api, self.api.address
+        return module, (library, api.masks(), api.uuid(self.index), self.index)
 
     @lazy
     def _primary_context(self) -> int:
@@ -66,12 +68,25 @@ class Driver:
 
     def array_of(self, value: Any, name: str) -> Array | None:
         array: Array | None = _libraries().described(value)
+        if array is not None and ":" not in array.place:
+            array.place = f"cuda:{self._index_of(array, name)}"
         if array is not None and array.place != (here := f"cuda:{self.index}"):
             raise ArgumentError(
                 f"{name} is on {array.place}, but the current device is {here}. Move it there, or call the "
                 "kernel under `with torch.cuda.device(...)` or `with cupy.cuda.Device(...)`."
             )
         return array
+
+    def _index_of(self, array: Array, name: str) -> int:
+        """Of the device that has an array which does not say so itself. An empty one is on any."""
+        with self._stream(0, False).entered():
+            index = self.api.index_of_memory(array.address) if array.size else self.index
+        if index is None:
+            raise ArgumentError(
+                f"{name} says that it is on a GPU, but {self.api.runtime} knows no memory at its address. "
+                "Pass an array that has not been freed, and that this runtime allocated."
+            )
+        return index
 
     def reader(self, value: Any, whole: bool) -> Callable[[Any], Hashable] | None:
         return _libraries().reader(value, whole)  # type: ignore[no-any-return]
@@ -122,6 +137,10 @@ class Driver:
 _driver = once(Driver)
 
 
-def driver_of(api: Api, index: int | None) -> Driver:
+def driver_of(api: Api, place: Place | None) -> Driver:
     api.require_own_process()
-    return _driver(api, api.current_index() if index is None else index)
+    return _driver(api, api.index_of_card(*place[2:]) if place else api.current_index())
+
+
+def spelt_uuid(uuid: bytes) -> str:
+    return re.sub(r"(.{8})(.{4})(.{4})(.{4})(.{12})", r"\1-\2-\3-\4-\5", uuid.hex())

@@ -56,7 +56,7 @@ class Function:
     def allow(self, shared: int) -> None:
         """Let launches have this much dynamic shared memory. The allowance never shrinks."""
         if shared > self._most_shared and self._home.api.opts_in:
-            with self._lock:
+            with self._lock, self._home.api.beside_capture():
                 most = max(shared, self._most_shared)
                 self._home.call("FuncSetAttribute", self.handle, _MOST_DYNAMIC_SHARED, most)
                 self._most_shared = most
@@ -72,7 +72,7 @@ class Stream:
         self.handle, self._is_capturing = handle, is_capturing
 
     @contextlib.contextmanager
-    def _entered(self) -> Iterator[None]:
+    def entered(self) -> Iterator[None]:
         """A thread with no context keeps this one, as it would after any call of CUDA's runtime."""
         before = self.api.current_context()
         if before != self.context:
@@ -84,7 +84,7 @@ class Stream:
                 self.api.make_current(before)
 
     def call(self, name: str, *args: Any) -> Any:
-        with self._entered():
+        with self.entered():
             return self.api.call(name, *args)
 
     def _refuse_in_capture(self) -> None:
@@ -139,7 +139,7 @@ class Stream:
 
     def timed(self, function: Any, geometry: Geometry, values: Sequence[Any]) -> Callable[[], float]:
         arguments, call = self._launch_arguments(function, geometry, values), self.api.call
-        with self._entered():
+        with self.entered():
             start, end = call("EventCreate", 0), call("EventCreate", 0)
             # Nothing else comes between these, since an idle GPU would count the delay as the kernel's.
             call("EventRecord", start, self.handle)
@@ -147,7 +147,7 @@ class Stream:
             call("EventRecord", end, self.handle)
 
         def nanoseconds() -> float:
-            with self._entered():
+            with self.entered():
                 status, milliseconds = self.api.attempt("EventElapsedTime", start, end)
                 if status:
                     raise self.api.error("EventElapsedTime", status)
@@ -165,3 +165,6 @@ class Stream:
 
     def finish(self) -> None:
         self.call("StreamSynchronize", self.handle)
+
+    def finish_earlier_work(self) -> None:
+        self.call("CtxSynchronize")

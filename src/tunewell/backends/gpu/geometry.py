@@ -84,6 +84,12 @@ def excess(geometry: Geometry, limits: Limits) -> str | None:
             return f"its {role} is {sizes}, and the device allows {most}. Make `{role}` smaller."
     if (threads := math.prod(block)) > limits.threads:
         return f"its block has {threads} threads, and the device allows {limits.threads}. Use fewer."
+    along = max(blocks * size for blocks, size in zip(grid, block, strict=True))
+    if limits.threads_along and along > limits.threads_along:
+        return (
+            f"its grid {grid} times its block {block} is {along} threads along one axis, and the device "
+            f"allows {limits.threads_along}. Give each thread more work, or use a second axis."
+        )
     if not 0 <= shared <= limits.shared:
         return f"it asks for {shared} bytes of shared memory, and the device has {limits.shared}. Use less."
     return None

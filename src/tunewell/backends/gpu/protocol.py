@@ -50,6 +50,7 @@ class Limits(NamedTuple):
     block: Triple
     grid: Triple
     shared: int  # The most for one block, with opting in.
+    threads_along: int | None = None  # The most of grid times block on one axis, where that has a limit.
 
 
 class Code(NamedTuple):
@@ -126,6 +127,9 @@ class Queue(Protocol):
 
     def finish(self) -> None:
         """Wait for all of its work."""
+
+    def finish_earlier_work(self) -> None:
+        """Wait for all that this process has queued on the device, as far as the driver can tell."""
 
 
 class Driver(Protocol):

@@ -6,16 +6,19 @@ import contextlib
 import ctypes
 import os
 import re
+from collections.abc import Mapping
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from typing import Any
 
-from tunewell.backends.cuda.api import Api
+from tunewell.backends.capture import loaded_hip_runtime
+from tunewell.backends.cuda.api import Api, Place, set_masks
 from tunewell.backends.cuda.driver import Driver, driver_of
 from tunewell.backends.gpu.protocol import Limits
 from tunewell.core.device import Device
 from tunewell.core.forks import once
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
+_MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _COPY = (c_void_p, c_void_p, c_size_t, c_void_p)
 # By CUDA's name: HIP's own if it differs, and the parameters. One in a list is an output.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -28,6 +31,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "DeviceGetUuid": (c_void_p, c_int),
     "DeviceTotalMem": ([c_size_t], c_int),
     "DeviceGetAttribute": ([c_int], c_int, c_int),
+    "CtxSynchronize": ("DeviceSynchronize",),
+    "PointerGetAttribute": ([c_int], c_int, c_void_p),
     "MemAlloc": ("Malloc", [c_void_p], c_size_t),
     "MemFree": ("Free", c_void_p),
     "MemcpyHtoDAsync": _COPY,
@@ -48,6 +53,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 # Of hipDeviceAttribute_t.
 _L2_BYTES, _BLOCK_X, _GRID_X, _THREADS, _UNITS, _SHARED_BYTES = 19, 26, 29, 56, 63, 74
+_DEVICE_ORDINAL = 9  # of hipPointer_attribute
+_MOST_THREADS_ALONG = 2**32 - 1  # A launch states its size in threads, in 32 bits for each axis.
 # The Infinity Cache lies behind the L2, and no attribute tells of it. These are the largest of each family.
 _INFINITY_CACHES = {
     "gfx94": 256 << 20,
@@ -67,12 +74,15 @@ class Runtime(Api):
 
     def __init__(self, path: str | None) -> None:
         rocm = os.path.join(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib")
-        for each in [path] if path else [*_loaded(), *_NAMES, *(f"{rocm}/{name}" for name in _NAMES)]:
+        for each in (
+            [path] if path else [*loaded_hip_runtime(), *_NAMES, *(f"{rocm}/{name}" for name in _NAMES)]
+        ):
             with contextlib.suppress(OSError):
                 self.library, self.address = ctypes.CDLL(each), (__name__, each)
                 break
         else:
             raise self.no_device(f"{_NAMES[0]} is not found. Install ROCm, or set ROCM_PATH to its folder")
+        self._masks = {name: os.environ.get(name) for name in _MASKS}
         self.library.hipGetErrorName.restype = c_char_p
         try:
             self._functions = {name: self._declared(name, *rest) for name, rest in _FUNCTIONS.items()}
@@ -103,6 +113,14 @@ class Runtime(Api):
     def version(self) -> str:
         major, rest = divmod(self.call("RuntimeGetVersion"), 10_000_000)
         return f"{major}.{rest // 100_000}"
+
+    def masks(self) -> Mapping[str, str | None]:
+        """As they were. Many of AMD's cards cannot be named by a UUID."""
+        return self._masks
+
+    def index_of_memory(self, address: int) -> int | None:
+        status, index = self.attempt("PointerGetAttribute", _DEVICE_ORDINAL, address)
+        return None if status else int(index)
 
     def current_context(self) -> int:
         return self.current_index()
@@ -144,7 +162,7 @@ class Runtime(Api):
             return x, y, z
 
         threads, shared = self._attribute(index, _THREADS), self._attribute(index, _SHARED_BYTES)
-        return Limits(threads, triple(_BLOCK_X), triple(_GRID_X), shared)
+        return Limits(threads, triple(_BLOCK_X), triple(_GRID_X), shared, _MOST_THREADS_ALONG)
 
     def cache_bytes(self, index: int) -> int:
         arch = self._arch(index)
@@ -155,18 +173,11 @@ class Runtime(Api):
         return int(self.call("DeviceGetAttribute", attribute, index))
 
 
-def _loaded() -> list[str]:
-    """PyTorch brings its own copy of the runtime, and only that one knows its streams and memory."""
-    try:
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            return re.findall(r"(?m)(/.*/libamdhip64[^/\n]*)$", maps.read())[:1]
-    except OSError:
-        return []
-
-
 _runtime = once(Runtime)
 
 
-def open_driver(place: tuple[str | None, int | None] = (None, None)) -> Driver:
+def open_driver(place: Place | None = None) -> Driver:
     """The current device, unless `place` is the one that a driver's `address` gave."""
-    return driver_of(_runtime(place[0]), place[1])
+    if place:
+        set_masks(place[1])
+    return driver_of(_runtime(place and place[0]), place)

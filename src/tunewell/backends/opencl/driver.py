@@ -72,7 +72,8 @@ class OpenCLDriver:
         self.device = part(device)
         x, y, z = device.max_work_item_sizes[:3]
         grid = 2 ** (device.address_bits - 1) - 1
-        self.limits = Limits(device.max_work_group_size, (x, y, z), (grid, grid, grid), device.local_mem_size)
+        threads, along = device.max_work_group_size, 2**device.address_bits - 1
+        self.limits = Limits(threads, (x, y, z), (grid, grid, grid), device.local_mem_size, along)
         self.cache_bytes = 0 if is_cpu(device) else max(device.global_mem_cache_size, _LEAST_CACHE)
         self._private: dict[Any, CommandQueue] = {}  # by context; None is the driver's own
 

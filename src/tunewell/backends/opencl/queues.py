@@ -113,6 +113,8 @@ class CommandQueue:
         with translated(has_run=True):
             self.queue.finish()
 
+    finish_earlier_work = finish  # A driver does not list the other queues.
+
     def _enqueued(self, function: Function, geometry: Geometry, values: Sequence[Any]) -> Any:
         assert isinstance(function, Kernel)
         waiting = iter(values)
