@@ -51,6 +51,9 @@ class Request:
         """It may be waiting for another rank, which in turn must not wait for a claim of this one's."""
         if self.accelerator:
             self.accelerator.interface.synchronize(self.accelerator.place.index)
+        for call in self.calls.values():
+            if queue := getattr(call, "queue", None):  # A call of tw.CUDA, tw.HIP or tw.OpenCL
+                queue.finish_earlier_work()
 
     def timing(self) -> AbstractContextManager[None]:
         """Holds the device that this call runs on."""
