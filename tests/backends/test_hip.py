@@ -7,6 +7,9 @@ import shutil
 import fake_gpu
 import pytest
 from fake_gpu.fake_suite import FakeSuite
+from fake_gpu.suite import SERVED
+
+import tunewell as tw
 
 
 class TestHip(FakeSuite):
@@ -18,6 +21,23 @@ class TestHip(FakeSuite):
     test_a_grid_of_zero_is_refused = test_host_arrays_are_tuned_on_and_updated_once = None
     test_a_kernel_runs_on_the_current_stream = None
     test_warm_calls_fill_constant_memory_and_each_stream_has_its_own = None
+
+    def test_a_launch_has_fewer_than_2_to_the_32_threads_along_an_axis(self, gpu, done):
+        text, x = "__global__ void k(long n, float *x) {}", gpu.ones()
+        source = tw.HIP(text, grid=lambda p: p["n"], block=lambda p: p["BLOCK"])
+        kernel = tw.Kernel("k", source, space=tw.Space({"BLOCK": [256, 64]}), **SERVED)
+        for blocks, threads in [(2**24 - 1, 256), (2**24, 64)] * 2:
+            kernel(blocks, x)
+            assert done()[-1].startswith(f"launch blocks={blocks} threads={threads} ")
+        with pytest.raises(tw.Error, match=r"along one axis, and the device allows 4294967295"):
+            kernel(2**26, x)
+
+    def test_a_worker_that_cannot_see_the_card_opens_no_other(self, project):
+        code = "source._driver(); os.environ['FAKE_GPUS'] = 'mi250'; kernel.tune(64, 1.0, x, x)"
+        assert (
+            "cannot see the GPU that the caller uses"
+            in project.python(self.script(code), **fake_gpu.environment()).err
+        )
 
     def test_the_runtime_that_is_loaded_already_serves_workers_too(self, project):
         """As PyTorch's own copy does, which no search would find."""

@@ -71,7 +71,7 @@ CUresult cuGetErrorName(CUresult status, const char **name) { return *name = nam
 
 CUresult cuDeviceGetCount(int *count) ANYWHERE((*count = device_count(), OK))
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) OF_DEVICE((snprintf(name, room, "%s", model_of(device)->name), OK))
-CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) OF_DEVICE((snprintf(uuid->bytes, 16, "fake nvidia %03d", device), OK))
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) OF_DEVICE(uuid_of(uuid->bytes, device))
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) OF_DEVICE((*bytes = model_of(device)->memory, OK))
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) OF_DEVICE(attribute_of(value, which, *model_of(device)))
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) OF_DEVICE(retain(context, device))
@@ -79,7 +79,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) OF_DEVICE
 CUresult cuCtxGetCurrent(CUcontext *context) ANYWHERE((*context = stack.contexts[stack.top], OK))
 CUresult cuCtxSetCurrent(CUcontext context) ANYWHERE((stack.contexts[stack.top] = context, OK))
 CUresult cuCtxGetDevice(CUdevice *device) ANYWHERE((*device = current_device()) < 0 ? INVALID_CONTEXT : OK)
+CUresult cuCtxSynchronize() IN_CONTEXT(synchronise_device())
 
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr address)
+    ANYWHERE(which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && (*(int *)value = device_of(address, 1)) >= 0 ? OK : INVALID_VALUE)
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) IN_CONTEXT(allocate((uintptr_t *)address, bytes))
 CUresult cuMemFree(CUdeviceptr address) IN_CONTEXT(release(address))
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) IN_CONTEXT(upload(to, from, bytes, stream))

@@ -12,6 +12,8 @@ import fake_gpu
 import tunewell as tw
 from fake_gpu.cupy import cupy_over
 from fake_gpu.suite import SAXPY, SERVED, Gpu, Suite
+from tunewell.backends.capture import beside_capture
+from tunewell.catalog.layers import WritableLayer
 
 SCRIPT = """
 source = tw.{}({!r}, grid=2, block=32{})
@@ -165,3 +167,68 @@ class FakeSuite(Suite):
     def test_a_card_is_locked_by_its_uuid(self, gpu):
         card = gpu.source(SAXPY)._driver().gpu
         assert str(uuid.UUID(card)) == card and uuid.UUID(card).bytes.startswith(b"fake")
+
+    @pytest.mark.parametrize(("first", "later"), [("2,0", "0"), (None, "2")])
+    def test_the_worker_opens_the_caller_s_card_after_the_mask_has_changed(self, project, first, later):
+        """The other card is of another model, so it could not even load the binary."""
+        mask = f"{self.runtime.upper()}_VISIBLE_DEVICES"
+        code = (
+            f"source._driver(); os.environ[{mask!r}] = {later!r}\n"
+            "say(kernel.tune(64, 1.0, x, x).measurements[0].status)"
+        )
+        settings = fake_gpu.environment() | ({mask: first} if first else {})
+        assert project.python(self.script(code), **settings)["value"] == "ok"
+
+    def test_the_worker_finds_the_caller_s_card_under_another_index(self, project):
+        code = (
+            "source._driver(); os.environ['FAKE_GPUS'] = 't4,h100,mi250,mi300x'\n"
+            "say(kernel.tune(64, 1.0, x, x).measurements[0].status)"
+        )
+        assert project.python(self.script(code), **fake_gpu.environment())["value"] == "ok"
+
+    def test_work_on_every_stream_is_finished_before_a_search_is_claimed(self, gpu, done, monkeypatch):
+        claim, before_claim = WritableLayer.pending, []
+        monkeypatch.setattr(
+            WritableLayer, "pending", lambda *args: before_claim.extend(done()) or claim(*args)
+        )
+        x, y = gpu.ones(), gpu.ones()
+        gpu.saxpy()(100, 1.0, x, y)
+        assert before_claim[-1] == "wait for all device=0"
+
+    def test_an_array_that_does_not_say_where_it_is_is_looked_up(self, gpu):
+        class Foreign:
+            __cuda_array_interface__ = property(lambda self: self.interface)
+
+            def __init__(self, array, **changes):
+                self.interface = array.__cuda_array_interface__ | changes
+
+        class Managed(Foreign):
+            def __dlpack_device__(self):
+                return 13, 0
+
+        kernel, near = gpu.saxpy(options=SERVED), gpu.ones()
+        with gpu.cupy.cuda.Device(1):
+            far = gpu.ones()
+            for kind in Foreign, Foreign, Managed:
+                kernel(100, 1.0, kind(far), kind(far))
+                with pytest.raises(
+                    tw.ArgumentError, match="x is on cuda:0, but the current device is cuda:1"
+                ):
+                    kernel(100, 1.0, kind(near), kind(far))
+            np.testing.assert_array_equal(far.get(), 8)
+        with pytest.raises(tw.ArgumentError, match="y is on cuda:1, but the current device is cuda:0"):
+            kernel(100, 1.0, Foreign(near), Foreign(far))
+        with pytest.raises(tw.ArgumentError, match="knows no memory at its address"):
+            kernel(100, 1.0, Foreign(near, data=(4096, False)), Foreign(near))
+
+    def test_pytorch_s_kernels_can_be_loaded_during_a_capture(self, gpu):
+        """Triton loads them itself. To allocate is as harmful to a capture, and needs no binary."""
+        stream = gpu.cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        with beside_capture(self.runtime):
+            gpu.ones()
+        stream.end_capture()
+        stream.begin_capture()
+        for attempt in gpu.ones, stream.end_capture:
+            with pytest.raises(RuntimeError, match="failed with 90"):
+                attempt()

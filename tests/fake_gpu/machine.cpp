@@ -28,7 +28,7 @@ const Model MODELS[] = {
     {"mi250", "Fake MI250", "gfx90a:sramecc+:xnack-", 0x3f, 2, 64 << 10, 64 * GIB},
 };
 
-struct Device { const Model *model; Stream legacy; int lasting_error; size_t used; double milliseconds; };
+struct Device { const Model *model; int serial; Stream legacy; int lasting_error; size_t used; double milliseconds; };
 struct Allocation { size_t bytes; int device; char *pages; size_t mapped; };
 struct Pending { Stream *stream; Work work; };
 
@@ -135,13 +135,36 @@ Entered::Entered(bool needs_context) {
 
 Entered::~Entered() { pthread_mutex_unlock(&lock); }
 
+// A card's UUID is "fake", its model's place in MODELS, and its own among the cards of that model.
+int uuid_of(char *bytes, int device) {
+    memcpy(memset(bytes, 0, 16), "fake", 4);
+    return bytes[4] = devices[device].model - MODELS, bytes[5] = devices[device].serial, OK;
+}
+
+// An entry of the mask is an index, or for CUDA a UUID. As in the real drivers, a bad one ends the list.
+static void apply_mask(const char *mask) {
+    Device all[8];
+    int total = count, model, serial;
+    char entries[512];
+    memcpy(all, devices, sizeof all), count = 0;
+    snprintf(entries, sizeof entries, "%s", mask);
+    for (char *rest, *entry = strtok_r(entries, ",", &rest); entry; entry = strtok_r(0, ",", &rest)) {
+        if (!IS_AMD && sscanf(entry, "GPU-66616b65-%2x%2x-", &model, &serial) == 2) devices[count++] = {MODELS + model, serial};
+        else if (*entry >= '0' && *entry < '0' + total) devices[count++] = all[*entry - '0'];
+        else break;
+    }
+}
+
 int initialise() {
     if (count) return is_forked ? NOT_INITIALIZED : OK;
     char keys[256];
+    int serials[sizeof MODELS / sizeof *MODELS] = {};
     snprintf(keys, sizeof keys, "%s", getenv("FAKE_GPUS") ?: "");
     for (char *rest, *key = strtok_r(keys, ",", &rest); key; key = strtok_r(0, ",", &rest))
         for (const Model &model : MODELS)
-            if (!strcmp(key, model.key) && bool(model.gfx) == IS_AMD) devices[count] = {&model, {count, true}}, count++;
+            if (!strcmp(key, model.key) && bool(model.gfx) == IS_AMD) devices[count++] = {&model, serials[&model - MODELS]++};
+    if (const char *mask = getenv(IS_AMD ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES")) apply_mask(mask);
+    for (int at = 0; at < count; at++) devices[at].legacy = {at, true};
     if (count) pthread_atfork(0, 0, [] { is_forked = true, lock = PTHREAD_MUTEX_INITIALIZER; });
     return count ? OK : NO_DEVICE;
 }
@@ -253,7 +276,7 @@ int launch(Function *function, dim3 grid, dim3 block, unsigned shared, void *str
     size_t threads = size_t(block.x) * block.y * block.z;
     if (!threads || threads > size_t(function->most_threads) || (!IS_AMD && block.z > 64)) return INVALID_VALUE;
     if (!grid.x || !grid.y || !grid.z || grid.x >> 31 || grid.y > 65535u + IS_AMD || grid.z > 65535u + IS_AMD) return INVALID_VALUE;
-    if (IS_AMD && size_t(grid.x) * block.x >> 32) return INVALID_VALUE;
+    if (IS_AMD && (size_t(grid.x) * block.x | size_t(grid.y) * block.y | size_t(grid.z) * block.z) >> 32) return INVALID_VALUE;
     if (shared > unsigned(function->most_dynamic_shared)) return INVALID_VALUE;
     note("launch blocks=%u threads=%zu shared=%u stream=%zu", grid.x * grid.y * grid.z, threads, shared, size_t(stream));
     if (!function->entry) return enqueue(stream, stream_of(stream)->capture ? Work([] { return OK; }) : nullptr);
@@ -263,6 +286,12 @@ int launch(Function *function, dim3 grid, dim3 block, unsigned shared, void *str
 }
 
 int create_stream(void **stream, unsigned flags) { return *stream = new Stream{current_device(), !(flags & 1)}, OK; }
+
+int synchronise_device() {
+    TRY(spoil_captures(CAPTURE_UNSUPPORTED));
+    note("wait for all");
+    return drain(current_device(), nullptr);
+}
 
 int synchronise_stream(void *handle) {
     Stream *stream = stream_of(handle);

@@ -52,6 +52,7 @@ struct Entered {
 
 int initialise();
 int device_count();
+int uuid_of(char *bytes, int device);
 const Model *model_of(int device);
 const char *name_of(int status);
 void note(const char *format, ...);
@@ -65,6 +66,7 @@ int copy(uintptr_t to, uintptr_t from, size_t bytes, void *stream);
 int fill(uintptr_t to, unsigned char value, size_t bytes, void *stream);
 
 int create_stream(void **stream, unsigned flags);
+int synchronise_device();
 int synchronise_stream(void *stream);
 int is_capturing(void *stream, int *state);
 int exchange_capture_mode(int *mode);

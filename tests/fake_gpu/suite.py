@@ -252,6 +252,18 @@ class Suite:
                 each.launch(stream)
             np.testing.assert_array_equal(y.get(), 9)
 
+    def test_binaries_that_are_first_needed_during_a_capture_do_not_spoil_it(self, gpu):
+        shared = {"grid": 1, "block": 8, "shared": 60 << 10}
+        reverse = gpu.kernel("reverse", REVERSE, {"FLOATS": [15 << 10]}, **shared)
+        weighed = gpu.kernel("weighed", WEIGHED, {"UNUSED": [0]}, grid=1, block=8, symbols={"d_weights": "w"})
+        with gpu.cupy.cuda.Stream(non_blocking=True) as stream:
+            y, weights = gpu.ones(8), gpu.cupy.asarray(np.float32([1, 2, 3, 4]))
+            stream.begin_capture()
+            weighed(8, y, w=weights)
+            reverse(8, y)
+            stream.end_capture().launch(stream)
+            np.testing.assert_array_equal(y.get(), [4, 3, 2, 1] * 2)
+
     def test_threads_that_have_never_used_the_gpu_can_call(self, gpu):
         kernel, x = gpu.saxpy(options=SERVED), gpu.ones()
         outputs = [gpu.ones() for _ in range(4)]

@@ -1,6 +1,7 @@
 """Triton's real compiler and launch path, over a stub of the driver alone, which interprets each launch."""
 
 import ast
+import contextlib
 import errno
 import json
 import sys
@@ -185,6 +186,23 @@ def test_a_capture_is_served_and_not_remembered(driver, spent):
     stub.gpu.is_capturing = False
     bumped(kernel)
     assert (spent("trials"), kernel.best_config.kwargs) == (3, {"BLOCK": 64})
+
+
+def test_a_binary_that_is_first_needed_during_a_capture_is_loaded_beside_it(driver, monkeypatch):
+    stub, is_relaxed, loads = driver(), [], []
+
+    @contextlib.contextmanager
+    def beside_capture(runtime):
+        is_relaxed.append(runtime)
+        yield
+        is_relaxed.clear()
+
+    monkeypatch.setattr("tunewell.backends.accelerator.beside_capture", beside_capture)
+    stub.utils.load_binary = lambda *binary: loads.append([*is_relaxed]) or (object(), 1, 32, 0, 1024)
+    stub.utils.unload_module = lambda module: None
+    stub.gpu.is_capturing = True
+    bumped(tuned(increment))
+    assert loads == [["cuda"]]
 
 
 def test_each_model_of_gpu_has_its_own_winner_whatever_its_index(driver, spent):

@@ -104,7 +104,7 @@ class Launch(Launching):
             files = get_cache_manager(binary.hash).get_group(f"{binary.src.name[:150]}.json")
             if max(map(os.path.getmtime, files.values())) >= started - 0.01:
                 count("compiles")
-        return Compiled(self._kernel, config, binary)
+        return Compiled(self._kernel, config, binary, gpu)
 
     def _as_hooked(self, config: Any, call: Call) -> tuple[list[Any], dict[str, Any]]:
         """A config's hook may set a descriptor's block shape, which the binary is made for."""
@@ -133,16 +133,17 @@ class Launch(Launching):
 class Compiled:
     """Triton keeps the binaries, and picks one for the arguments at each launch."""
 
-    def __init__(self, kernel: Any, config: Any, binary: Any) -> None:
-        self._kernel, self.config, self._binary = kernel, config, binary
+    def __init__(self, kernel: Any, config: Any, binary: Any, gpu: Accelerator | None = None) -> None:
+        self._kernel, self.config, self._binary, self._gpu = kernel, config, binary, gpu
         self.identity = id(config)
         self.binary: list[str] = []
         self.is_shipped = False
 
     def launcher(self) -> Callable[..., Any]:
-        if (load := getattr(self._binary, "_init_handles", None)) is not None:
+        if self._gpu and (load := getattr(self._binary, "_init_handles", None)) is not None:
             try:
-                load()
+                with self._gpu.loading():
+                    load()
             except OutOfResources as error:
                 raise BuildError(_reason(error)) from error
         return self._launch
