@@ -149,6 +149,11 @@ def options(**options: Any) -> Iterator[None]:
         SCOPE.reset(token)
 
 
+def scoped_options(context: contextvars.Context | None = None) -> Mapping[str, Any]:
+    """What `with options` blocks have set here, or in another thread's `context`."""
+    return _scopes[SCOPE.get() if context is None else context.get(SCOPE, 0)]
+
+
 def current_options(own: Mapping[str, Any] = NOTHING) -> Options:
     """The options in force here. `own` are a kernel's parsed keywords, which give way to all else."""
     settings = {**own, **_from_environment(), **_configured, **_scopes[SCOPE.get()]}
