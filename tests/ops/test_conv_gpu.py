@@ -3,12 +3,14 @@
 import pytest
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 import tunewell as tw
 from tunewell.ops import conv_gpu
 from tunewell.ops.conv.geometry import geometry_of
-from tunewell.ops.conv_gpu import implicit_gemm, kernels
+from tunewell.ops.conv_gpu import implicit_gemm, kernels, rivals
+from tunewell.ops.conv_gpu.precision import allows_tf32
 
 # The interpreter is chosen when a kernel is decorated, so it needs a process of its own.
 INTERPRETED = """
@@ -146,6 +148,27 @@ def test_the_solvers_compile_for_matrix_cores(built, binary, text, instruction):
     assert [bool(each.asm[binary]) and instruction in each.asm[text] for each in built] == [True] * 3
     assert ["xi64>" in each.asm["ttir"] for each in built] == [False, True, True]
     assert not any("atomic" in each.asm["ttir"] for each in built)
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weight"])
+def test_pytorch_s_routine_runs_in_its_op_s_precision(monkeypatch, direction, is_allowed):
+    """It is the reference too, and `tunewell tune --misses` runs either Op under PyTorch's default."""
+    seen = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.extend([allows_tf32()] if "conv" in str(function) else [])
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_allowed)
+    geometry, x = geometry_of((1, 1, 1, 1, 1), (1, 1, 1, 1, 1)), torch.ones(1, 1, 1, 1, 1)
+    for suffix in "", "_tf32":
+        op = getattr(rivals, direction + suffix)
+        with Noting():
+            op._declaration.callbacks.reference(x, x, *geometry)
+            op.run({"solver": "pytorch"}, x, x, *geometry)
+    assert seen == [False, False, True, True] and torch.backends.cudnn.allow_tf32 == is_allowed
 
 
 def test_operands_that_do_not_go_together_are_refused(monkeypatch):

@@ -1,14 +1,19 @@
 """`tunewell.ops.torch.Conv3d` against the module that it replaces."""
 
+import contextvars
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tunewell as tw
 from tunewell import ops
+from tunewell.core.options import current_options
 from tunewell.ops.torch import Conv3d
 
 pytestmark = pytest.mark.usefixtures("primed")
@@ -128,3 +133,60 @@ def test_whatever_works_with_pytorchs_works(use, calls):
 def test_an_input_that_does_not_fit_is_a_clear_error():
     with pytest.raises(tw.ArgumentError, match="takes 4 channels"):
         Conv3d(4, 6, 3)(torch.ones(1, 5, 3, 3, 3))
+
+
+@pytest.fixture
+def seeds(monkeypatch):
+    """The option `seed` that each operator ran under."""
+    seen = []
+
+    def noted(function):
+        return lambda *args, **keywords: seen.append(current_options().seed) or function(*args, **keywords)
+
+    for name in "conv3d", "conv3d_backward_data", "conv3d_backward_weight":
+        monkeypatch.setattr(ops, name, noted(getattr(ops, name)))
+    tw.configure(mode="serve")
+    return seen
+
+
+def test_the_options_of_the_forward_pass_reach_its_backward_pass(seeds):
+    x = torch.randn(2, 4, 5, 6, 7, requires_grad=True)
+    with tw.options(seed=1):
+        loss = pair()[1](x).sum()
+    with ThreadPoolExecutor() as elsewhere:
+        elsewhere.submit(loss.backward, retain_graph=True).result()
+    with tw.options(budget=5):
+        loss.backward(retain_graph=True)
+    with tw.options(seed=2):
+        loss.backward()
+    assert seeds == [1, 1, 1, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_is_recomputed_under_the_options_that_it_first_ran_under(seeds, use_reentrant):
+    x, ours = torch.randn(2, 4, 5, 6, 7, requires_grad=True), pair()[1]
+    with tw.options(seed=1):
+        loss = checkpoint(lambda x: ours(x).square(), x, use_reentrant=use_reentrant).sum()
+    loss.backward()
+    ours(x)
+    assert seeds == [1, 1, 1, 1, 0]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it does not hand the caller's context on")
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_options_round_backward_reach_autograd_s_own_thread(seeds, monkeypatch, is_checkpointed):
+    """On the CPU autograd stays in the caller's thread, so its engine is given an empty context instead."""
+    engine, ours = torch.autograd.Variable._execution_engine, pair()[1]
+
+    def run_backward(*args, **kwargs):
+        return contextvars.Context().run(engine.run_backward, *args, **kwargs)
+
+    monkeypatch.setattr(
+        torch.autograd.Variable, "_execution_engine", SimpleNamespace(run_backward=run_backward)
+    )
+    x = torch.randn(2, 4, 5, 6, 7, requires_grad=True)
+    loss = (checkpoint(ours, x, use_reentrant=False) if is_checkpointed else ours(x)).sum()
+    with tw.options(seed=3):
+        loss.backward()
+    ours(x)
+    assert seeds == [0, *[3] * (2 + is_checkpointed), 0]

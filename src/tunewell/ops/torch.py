@@ -5,12 +5,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import weakref
 from typing import Any
 
 import tunewell as tw
 from tunewell import ops
+from tunewell.core.options import scoped_options
 
 try:
     import torch
@@ -18,6 +21,9 @@ except ModuleNotFoundError:
     raise tw.Error("tunewell.ops.torch needs PyTorch. Run `pip install torch`.") from None
 
 __all__ = ["Conv3d"]
+
+# What `with tw.options` had set at each module's last forward pass. It is no part of the module's state.
+_last_settings: weakref.WeakKeyDictionary[Conv3d, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class Conv3d(torch.nn.Conv3d):
@@ -45,36 +51,74 @@ class Conv3d(torch.nn.Conv3d):
         elif sides[::2] != sides[1::2]:
             x, padding = torch.nn.functional.pad(x, sides), (0, 0, 0)
         window = {"stride": self.stride, "padding": padding, "dilation": self.dilation, "groups": self.groups}
-        return _Convolution.apply(x, weight, bias, window)
+        return _Convolution.apply(x, weight, bias, window, _forward_settings(self))
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, window: dict[str, Any]
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        window: dict[str, Any],
+        settings: dict[str, Any],
     ) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.window = window
-        # Detached, since autograd refuses an in-place activation on a function's output if it is a view.
-        y = ops.conv3d(x, weight, **window).detach()
+        ctx.window, ctx.settings = window, settings
+        with _under(settings):
+            # Detached, since autograd refuses an in-place activation on a function's output if it is a view.
+            y = ops.conv3d(x, weight, **window).detach()
         return y if bias is None else y.add_(bias.view(-1, 1, 1, 1))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), window = ctx.saved_tensors, ctx.window
-        wants_x, wants_weight, wants_bias = wanted = ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled() or not _is_covered(grad, weight, None):
-            stride, padding, dilation, groups = window.values()
-            gradients = torch.ops.aten.convolution_backward(
-                grad, x, weight, weight.shape[:1], stride, padding, dilation, False, (0, 0, 0), groups, wanted
-            )
-            return *(each if wants else None for each, wants in zip(gradients, wanted, strict=True)), None
-        return (
-            ops.conv3d_backward_data(x.shape, weight, grad, **window) if wants_x else None,
-            ops.conv3d_backward_weight(x, weight.shape, grad, **window) if wants_weight else None,
-            grad.sum((0, 2, 3, 4)) if wants_bias else None,
-            None,
+        with _under(ctx.settings | _backward_settings()):
+            x, weight = ctx.saved_tensors
+            return *_gradients(x, weight, grad, ctx.window, ctx.needs_input_grad[:3]), None, None
+
+
+def _gradients(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    grad: torch.Tensor,
+    window: dict[str, Any],
+    wanted: tuple[bool, bool, bool],
+) -> tuple[torch.Tensor | None, ...]:
+    if torch.is_grad_enabled() or not _is_covered(grad, weight, None):
+        stride, padding, dilation, groups = window.values()
+        gradients = torch.ops.aten.convolution_backward(
+            grad, x, weight, weight.shape[:1], stride, padding, dilation, False, (0, 0, 0), groups, wanted
         )
+        return tuple(each if wants else None for each, wants in zip(gradients, wanted, strict=True))
+    wants_x, wants_weight, wants_bias = wanted
+    return (
+        ops.conv3d_backward_data(x.shape, weight, grad, **window) if wants_x else None,
+        ops.conv3d_backward_weight(x, weight.shape, grad, **window) if wants_weight else None,
+        grad.sum((0, 2, 3, 4)) if wants_bias else None,
+    )
+
+
+def _forward_settings(module: Conv3d) -> dict[str, Any]:
+    """A checkpoint runs the forward pass again during the backward one, outside the blocks that it was in."""
+    if _is_in_backward():
+        return _last_settings.get(module, {}) | _backward_settings()
+    _last_settings[module] = settings = dict(scoped_options())
+    return settings
+
+
+def _backward_settings() -> dict[str, Any]:
+    """Autograd has a thread of its own for each GPU. Newer PyTorch leaves the caller's context there."""
+    callers = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+    return {**scoped_options(callers), **scoped_options()}
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _under(settings: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if settings == scoped_options() else tw.options(**settings)
 
 
 def _is_covered(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

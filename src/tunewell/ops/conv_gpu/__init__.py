@@ -9,6 +9,7 @@ import torch
 
 import tunewell as tw
 from tunewell.ops.conv.geometry import Geometry, Shape
+from tunewell.ops.conv_gpu.precision import allows_tf32
 
 try:
     from tunewell.ops.conv_gpu import rivals
@@ -49,7 +50,7 @@ def _run(exact: tw.Op, with_tf32: tw.Op, geometry: Geometry, shape: Shape, **ope
         raise tw.ArgumentError(f"{dtypes}. Convert both to one of float32, float16 and bfloat16.")
     if not geometry.input_shape[0]:
         return torch.zeros(shape, dtype=left.dtype, device=left.device)
-    op: Callable[..., torch.Tensor] = with_tf32 if left.dtype is torch.float32 and _allows_tf32() else exact
+    op: Callable[..., torch.Tensor] = with_tf32 if left.dtype is torch.float32 and allows_tf32() else exact
     arguments = _values(left), _values(right), *geometry
     # Triton launches on the current device, and autocast would change the dtype for only one of the rivals.
     # Entering these contexts costs as much as a small convolution, so it is done only where it matters.
@@ -66,12 +67,3 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_on_a_gpu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
-
-
-def _allows_tf32() -> bool:
-    """PyTorch 2.9 added a setting for convolutions alone, and once that is used the older one raises."""
-    if torch.version.hip:  # Few of AMD's GPUs have it, and Triton refuses it on the rest.
-        return False
-    cudnn = torch.backends.cudnn
-    convolutions = getattr(cudnn, "conv", None)
-    return bool(convolutions.fp32_precision == "tf32" if convolutions else cudnn.allow_tf32)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton.language as tl
 
 import tunewell as tw
+from tunewell.backends.capture import beside_capture
 from tunewell.ops.conv.geometry import Geometry, Shape
 from tunewell.ops.conv_gpu import kernels, stock
 
@@ -65,7 +68,8 @@ def backward_weight(
     partials = x.new_empty((split_k, *shape), dtype=torch.float32)
     tiles = _count(shape[0] // groups, tile["CHANNELS"]) * _count(math.prod(shape[1:]), tile["TERMS"])
     steps = _count(grad.numel() // shape[0], split_k * tile["PIXELS"])
-    kernels.correlate[groups * tiles, split_k](
+    _launch(
+        kernels.correlate[groups * tiles, split_k],
         *(x, grad, partials, steps),
         *(geometry.input_shape, shape, geometry.output_shape),
         *(x.stride(), grad.stride()),
@@ -80,7 +84,8 @@ def _convolve(
 ) -> torch.Tensor:
     result, groups = stock.empty_beside(shape, source, w), geometry.groups
     tiles = _count(result.numel() // shape[1], tile["PIXELS"]) * _count(shape[1] // groups, tile["CHANNELS"])
-    kernels.convolve[(groups * tiles,)](
+    _launch(
+        kernels.convolve[(groups * tiles,)],
         *(source, w, result),
         *(tuple(source.shape), geometry.weight_shape, shape),
         *(source.stride(), w.stride(), result.stride()),
@@ -88,6 +93,13 @@ def _convolve(
         **tile,
     )
     return result
+
+
+def _launch(kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    """Triton loads a binary at its first launch, which may come during a graph's capture."""
+    is_capturing = args[0].is_cuda and torch.cuda.is_current_stream_capturing()
+    with beside_capture("hip" if torch.version.hip else "cuda") if is_capturing else contextlib.nullcontext():
+        kernel(*args, **kwargs)
 
 
 def _settings(geometry: Geometry, tf32: bool, *tensors: torch.Tensor) -> dict[str, Any]:

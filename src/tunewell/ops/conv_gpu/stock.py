@@ -5,29 +5,32 @@ from __future__ import annotations
 import torch
 
 from tunewell.ops.conv.geometry import Geometry, Shape
+from tunewell.ops.conv_gpu.precision import in_precision
 
 
 def forward(geometry: Geometry, x: torch.Tensor, w: torch.Tensor, tf32: bool) -> torch.Tensor:
-    return torch.conv3d(x, w, None, geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
+    with in_precision(x, tf32):
+        return torch.conv3d(x, w, None, geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
 
 
 def backward_data(geometry: Geometry, w: torch.Tensor, grad: torch.Tensor, tf32: bool) -> torch.Tensor:
-    return _gradient(geometry, empty_beside(geometry.input_shape, grad, w), w, grad, 0)
+    return _gradient(geometry, empty_beside(geometry.input_shape, grad, w), w, grad, 0, tf32)
 
 
 def backward_weight(geometry: Geometry, x: torch.Tensor, grad: torch.Tensor, tf32: bool) -> torch.Tensor:
-    return _gradient(geometry, x, empty_beside(geometry.weight_shape, x, grad), grad, 1)
+    return _gradient(geometry, x, empty_beside(geometry.weight_shape, x, grad), grad, 1, tf32)
 
 
 def _gradient(
-    geometry: Geometry, x: torch.Tensor, w: torch.Tensor, grad: torch.Tensor, which: int
+    geometry: Geometry, x: torch.Tensor, w: torch.Tensor, grad: torch.Tensor, which: int, tf32: bool
 ) -> torch.Tensor:
     """Of x (0) or of w (1), whose own values are not read."""
     window = geometry.stride, geometry.padding, geometry.dilation
     wanted = which == 0, which == 1, False
-    gradient: torch.Tensor = torch.ops.aten.convolution_backward.default(
-        grad, x, w, None, *window, False, (0, 0, 0), geometry.groups, wanted
-    )[which]
+    with in_precision(grad, tf32):
+        gradient: torch.Tensor = torch.ops.aten.convolution_backward.default(
+            grad, x, w, None, *window, False, (0, 0, 0), geometry.groups, wanted
+        )[which]
     return gradient
 
 
