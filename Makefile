@@ -5,6 +5,9 @@ BIN := .venv/bin
 BENCH ?= calls tuning spaces matmul serving databases foreign search selection \
 	triton_launch opencl conv training_step fleet report
 
+# `make gpu-check OUT=logs PARTS="matmul faults"` runs only those, and writes to that folder.
+OUT ?= build/gpu-check
+PARTS ?=
 # The tests also run with these releases, each in a folder of .venv. They are those that PyTorch 2.8 and
 # 2.11 bring, and the newest Triton.
 OTHERS := triton-3.4 triton-3.6 triton-3.9 nvrtc-12.8 nvrtc-13.0
@@ -38,7 +41,7 @@ soak: bytecode
 
 # It installs nothing and needs no network: it uses the PyTorch, Triton and pytest that $(PYTHON) has.
 gpu-check:
-	@$(PYTHON) tests/gpu/check.py
+	@$(PYTHON) tests/gpu/check.py "$(OUT)" $(PARTS)
 
 # As an installed package has it, even where PYTHONDONTWRITEBYTECODE is set.
 bytecode: .venv/package

@@ -2,10 +2,9 @@
 
 import functools
 import statistics
-import sys
-import tempfile
 
 import torch
+from gpu_harness import cold_home, keep, pytorch_s_gpu
 from harness import interleaved, report
 
 import tunewell as tw
@@ -52,7 +51,7 @@ def directions(x, w, grad, groups):
     }
 
 
-def main():
+def main(device):
     from tunewell.ops.conv.geometry import geometry_of
     from tunewell.ops.conv_gpu import rivals
 
@@ -68,18 +67,16 @@ def main():
             seconds = interleaved(
                 7, ours=functools.partial(batch, ours), stock=functools.partial(batch, stock)
             )
+            timings = [({"by": who}, each / CALLS * 1e3) for who, each in seconds.items()]
+            keep(f"whole_conv3d_{direction}", device, {"layer": layer}, timings)
             ratios.append(seconds["stock"] / seconds["ours"])
             winner = getattr(rivals, direction).resolve(*operands, *geometry).config["solver"]
             detail = f"{seconds['ours'] / CALLS * 1e3:.3f} ms, by {winner}"
             report(f"  {layer}, {direction}", ratios[-1], detail=detail)
-    name = torch.cuda.get_device_name()
-    report("GPU conv3d / PyTorch, bfloat16", statistics.geometric_mean(ratios), at_least=1, detail=name)
+    report("GPU conv3d / PyTorch, bfloat16", statistics.geometric_mean(ratios), at_least=1)
     report("GPU conv3d / PyTorch, the worst", min(ratios), at_least=0.95)
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        print("gpu_conv: there is no GPU, so nothing was timed.")
-        sys.exit()
-    with tempfile.TemporaryDirectory() as home, tw.options(home=home, seconds=SECONDS):
-        main()
+    with cold_home(), tw.options(seconds=SECONDS):
+        main(pytorch_s_gpu())

@@ -1,10 +1,11 @@
 """A warm CUDA launch, beside CuPy's RawKernel on the same arrays."""
 
 import importlib.util
-import tempfile
+import sys
 import timeit
 
 import numpy as np
+from gpu_harness import cold_home, keep
 from harness import interleaved, report
 
 import tunewell as tw
@@ -44,6 +45,8 @@ def compare(cupy, name, scalars, arrays, kind="CuPy", converted=lambda array: ar
         return lambda: (timer.timeit(CALLS), cupy.cuda.get_current_stream().synchronize())
 
     seconds = interleaved(ROUNDS, **{who: batch(*call) for who, call in calls.items()})
+    timings = [({"by": who}, each / CALLS * 1e3) for who, each in seconds.items()]
+    keep("warm_launch", source._driver().device.key, {"kernel": name, "arrays": kind}, timings)
     report(
         f"warm CUDA launch, {len(typed)} arguments, {kind} arrays / RawKernel",
         seconds["ours"] / seconds["theirs"],
@@ -54,9 +57,8 @@ def compare(cupy, name, scalars, arrays, kind="CuPy", converted=lambda array: ar
 
 def main():
     if not importlib.util.find_spec("cupy") or not (cupy := importlib.import_module("cupy")).is_available():
-        print("The CUDA benchmark needs CuPy and an NVIDIA GPU.")
-        return
-    with tempfile.TemporaryDirectory() as home, tw.options(home=home):
+        sys.exit("The CUDA benchmark needs CuPy and an NVIDIA GPU.")
+    with cold_home():
         compare(cupy, "saxpy", 1, 2)
         compare(cupy, "mix", 3, 4)
         if importlib.util.find_spec("torch"):

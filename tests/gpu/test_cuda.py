@@ -21,6 +21,25 @@ __global__ void spin(float *y) {
     y[0] += 1;
 }
 """
+SUMMED = """
+#include <cuda.h>
+#include <mma.h>
+#include <cooperative_groups.h>
+__global__ void summed(const __half *x, float *y) {
+    using namespace nvcuda::wmma;
+    fragment<matrix_a, 16, 16, 16, __half, row_major> left;
+    fragment<matrix_b, 16, 16, 16, __half, row_major> right;
+    fragment<accumulator, 16, 16, 16, float> sums;
+    fill_fragment(sums, 0.0f), load_matrix_sync(left, x, 16), load_matrix_sync(right, x, 16);
+    mma_sync(sums, left, right, sums);
+    store_matrix_sync(y, sums, 16, mem_row_major);
+    auto warp = cooperative_groups::tiled_partition<32>(cooperative_groups::this_thread_block());
+    warp.sync();
+    float own = y[threadIdx.x];
+    for (int step = 16; step; step /= 2) own += warp.shfl_xor(own, step);
+    y[threadIdx.x] = own;
+}
+"""
 
 
 @pytest.fixture
@@ -113,3 +132,24 @@ def test_the_peaks_are_near_the_card_s_ratings(gpu):
     gb_per_s = 2 * rated["MemoryClockRate"] * rated["GlobalMemoryBusWidth"] / 8 / 1e6
     assert 0.35 < peaks["gflops"]["float32"] / gflops < 1.2
     assert 0.6 < peaks["bandwidth"][-1]["gb_per_s"] / gb_per_s < 1.05
+
+
+def test_tensor_cores_and_cooperative_groups_run(gpu):
+    kernel = gpu.kernel("summed", SUMMED, {"UNUSED": [0]}, grid=1, block=32)
+    kernel(gpu.ones(256, np.float16), y := gpu.ones(256))
+    assert y.get().tolist() == [32 * 16] * 32 + [16] * 224
+
+
+def test_an_array_that_names_no_device_is_looked_up(gpu):
+    class Foreign:
+        y = gpu.ones()
+        __cuda_array_interface__ = y.__cuda_array_interface__
+
+    gpu.saxpy()(100, 2.0, Foreign(), Foreign())
+    np.testing.assert_array_equal(Foreign.y.get(), 3)
+
+
+def test_the_worker_opens_the_card_after_the_mask_has_hidden_it(gpu, monkeypatch):
+    kernel, x, y = gpu.saxpy((64, 256)), gpu.ones(), gpu.ones()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert [each.status for each in kernel.tune(100, 2.0, x, y).measurements] == ["ok", "ok"]

@@ -112,3 +112,33 @@ def test_the_module_trains_and_is_captured_in_a_graph():
             x.mul_(2)
             graph.replay()
             assert error(y.float(), stock(x).float()) < 1e-2
+
+
+def test_the_exact_op_is_tuned_exactly_while_pytorch_allows_tf32(rivals, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    geometry = GEOMETRIES["grouped"]
+    x, w, grad = operands(geometry)
+    with tw.options(budget=3):
+        assert {each.status for each in rivals.forward.resolve(x, w, *geometry).measurements} == {"ok"}
+    theirs = rivals.forward.run({"solver": "pytorch"}, x, w, *geometry)
+    assert error(theirs, exact(geometry, x, w, grad)[0]) < 1e-5
+
+
+def test_options_reach_the_backward_pass_in_autograd_s_thread(spent):
+    from torch.utils.checkpoint import checkpoint
+
+    from tunewell.ops.torch import Conv3d
+
+    ours, x = Conv3d(4, 4, 3, device="cuda"), torch.randn(1, 4, 5, 5, 5, device="cuda", requires_grad=True)
+    with tw.options(mode="serve"):
+        checkpoint(ours, x, use_reentrant=False).square().sum().backward()
+    assert x.grad.any() and spent("searches") == 0
+
+
+def test_a_solver_that_is_first_needed_during_a_capture_does_not_spoil_it(rivals):
+    geometry = geometry_of((1, 16, 3, 7, 9), (16, 16, 1, 1, 1))
+    x, w, grad = operands(geometry)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = rivals.forward.run(TILE, x, w, *geometry)
+    graph.replay()
+    assert error(y, exact(geometry, x, w, grad)[0]) < 1e-5

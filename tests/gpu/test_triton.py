@@ -1,9 +1,4 @@
-"""The suite that the interpreter passes, and what only a real GPU shows."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""What only a real GPU shows of Triton. `make gpu-check` also runs the suite that the interpreter passes."""
 
 import pytest
 import torch
@@ -11,14 +6,6 @@ import torch
 import tunewell as tw
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-def test_the_launched_suite():
-    suite = Path(__file__).parent.parent / "autotune" / "launched"
-    settings = os.environ | {"AUTOTUNE_SUITE": "launched", "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)]
-    ran = subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
-    assert ran.returncode == 0, ran.stdout[-8000:]
 
 
 def test_a_graph_captures_an_untuned_launch(spent):
