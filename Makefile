@@ -11,8 +11,8 @@ PARTS ?=
 # The tests also run with these releases, each in a folder of .venv. They are those that PyTorch 2.8 and
 # 2.11 bring, and the newest Triton.
 OTHERS := triton-3.4 triton-3.6 triton-3.9 nvrtc-12.8 nvrtc-13.0
-triton-3.4 := triton==3.4.0
-triton-3.6 := triton==3.6.0
+triton-3.4 := 'triton==3.4.0; python_version < "3.14"'
+triton-3.6 := 'triton==3.6.0; python_version < "3.15"'
 triton-3.9 := triton==3.9.0
 nvrtc-12.8 := nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
 nvrtc-13.0 := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
@@ -60,6 +60,7 @@ others: $(OTHERS:%=.venv/%)
 
 $(OTHERS:%=.venv/%): .venv/%: | .venv/package
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $@ $($*)
+	mkdir -p $@
 
 .venv/bench: .venv/dev requirements-bench.txt
 	$(BIN)/python -m pip install --quiet --requirement requirements-bench.txt

@@ -46,6 +46,11 @@ class Clock:
         return [median, median * 0.9, median * 1.1]
 
 
+def use_driver(monkeypatch, driver):
+    drivers = triton.runtime.driver  # Triton 3.4 keeps it under the public name.
+    monkeypatch.setattr(drivers, "_active" if "_active" in vars(drivers) else "active", driver)
+
+
 def interpret(function, args, grid):
     """Runs a kernel on the CPU. Triton 3.4 would leave its language patched, and unfit for the compiler."""
     patched = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base

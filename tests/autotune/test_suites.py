@@ -23,7 +23,11 @@ def test_suite(suite, version, tmp_path_factory):
         settings["TRITON_HIP_LLD_PATH"] = linker
     if version != INSTALLED:
         assert (other := Path(sys.prefix) / f"triton-{version}").is_dir(), "run the tests with `make test`"
+        if not (other / "triton").is_dir():
+            pytest.skip(f"Triton {version} has no wheel for this Python")
         settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(other), os.getenv("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / suite)]
+    if suite == "compiled" and version < INSTALLED:  # Our own kernels must suit the older compilers too.
+        command.append(f"{HERE.parent}/ops/test_conv_gpu.py::test_the_solvers_compile_for_matrix_cores")
     ran = subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
     assert ran.returncode == 0, ran.stdout[-8000:] + ran.stderr[-2000:]

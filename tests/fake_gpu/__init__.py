@@ -6,8 +6,8 @@ checked, and does nothing.
 
 `FAKE_GPUS` lists the devices, from the models in machine.cpp, and the runtime's `_VISIBLE_DEVICES` applies.
 `FAKE_GPU_LOG` names a file that gets a line for each thing done, and `FAKE_GPU_FREE` limits the bytes that
-a process can allocate. For CUDA,
-`FAKE_GPU_DRIVER` is the driver's version, and `FAKE_GPU_OWNER` the one process that the compute mode admits.
+a process can allocate. For CUDA, `FAKE_GPU_DRIVER` is the driver's version, and `FAKE_GPU_OWNER` the one
+process that the compute mode admits.
 """
 
 import ctypes

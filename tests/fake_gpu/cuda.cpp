@@ -57,7 +57,9 @@ static int retain(CUcontext *context, CUdevice device) {
     return *context = CUcontext(device + 1L), OK;
 }
 
-CUresult cuGetProcAddress(const char *symbol, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *) {
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t, CUdriverProcAddressQueryResult *) {
+    int own;
+    if (cuDriverGetVersion(&own), version > own) return *function = nullptr, CUDA_ERROR_INVALID_VALUE;
     static void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     char later[256];
     snprintf(later, sizeof later, "%s_v2", symbol);
@@ -101,7 +103,8 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) IN_CONTEXT(launch_gra
 CUresult cuEventCreate(CUevent *event, unsigned) IN_CONTEXT(create_event((Event **)event))
 CUresult cuEventDestroy(CUevent) IN_CONTEXT(OK)
 CUresult cuEventRecord(CUevent event, CUstream stream) IN_CONTEXT(record((Event *)event, stream))
-CUresult cuEventElapsedTime(float *time, CUevent start, CUevent end) IN_CONTEXT(elapsed(time, (Event *)start, (Event *)end))
+#undef cuEventElapsedTime  // The header makes it the second form. Every driver has the first.
+extern "C" CUresult cuEventElapsedTime(float *time, CUevent start, CUevent end) IN_CONTEXT(elapsed(time, (Event *)start, (Event *)end))
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) IN_CONTEXT(load_module((Module **)module, image))
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) IN_CONTEXT(function_of((Function **)function, (Module *)module, name))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
+from triton_kernels import use_driver
 
 import tunewell as tw
 from tunewell.ops import conv_gpu
@@ -115,7 +115,7 @@ class Driver:
 def built(request, monkeypatch, tmp_path):
     """The binaries of this test's launches, which compile for the target and then run nothing."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", Driver(request.param))
+    use_driver(monkeypatch, Driver(request.param))
     binaries = []
     for kernel in kernels.convolve, kernels.correlate:
 

@@ -225,7 +225,7 @@ def test_nvrtc_takes_the_usual_flags_of_nvcc_and_names_the_others(tmp_path):
 
 
 def test_nvrtc_has_its_headers_with_no_toolkit():
-    assert any(Path(each).is_relative_to(sys.prefix) for each in found("nvrtc").include_folders)
+    assert Path(found("nvrtc").include_folders[0]).is_relative_to(Path(sys.prefix).resolve())
     assert build("nvrtc", f"#include <cuda_bf16.h>\n#include <mma.h>\n#include <cstdint>\n{PLAIN}").image
 
 

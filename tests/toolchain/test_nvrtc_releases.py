@@ -100,6 +100,17 @@ def test_of_two_wheels_the_newer_is_taken_if_the_driver_can_load_its_code(projec
     assert os.path.basename(found) == f"libnvrtc.so.{major}"
 
 
+def test_pytorch_2_8_and_the_extra_tune_on_an_early_driver_of_cuda_12(project):
+    code = """
+        sys.path.append(sys.argv[1])
+        source = tw.CUDA("__global__ void k(float *y) { *y = 1; }", grid=1, block=1)
+        kernel = tw.Kernel("k", source, space=tw.Space({"UNUSED": [0]}), check=False)
+        say([kernel.tune(np.ones(1, np.float32)).time_ms > 0, source._find_compiler().label])
+    """
+    ran = project.python(code, wheels_of("12.8"), FAKE_GPU_DRIVER=12020, **fake_gpu.environment())
+    assert ran["value"] == [True, "NVRTC 12.8"]
+
+
 @pytest.mark.parametrize(
     "installed",
     [

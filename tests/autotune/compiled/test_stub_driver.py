@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
-from triton_kernels import add, blocks, increment, interpret, matmul, over, tiles
+from triton_kernels import add, blocks, increment, interpret, matmul, over, tiles, use_driver
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
@@ -69,8 +69,7 @@ class Driver:
 def driver(monkeypatch):
     def install(target="sm_90", *cards):
         made = Driver(TARGETS[target], *(cards or [H100 if target == "sm_90" else MI300]))
-        drivers = triton.runtime.driver  # Triton 3.4 keeps it under the public name.
-        monkeypatch.setattr(drivers, "_active" if "_active" in vars(drivers) else "active", made)
+        use_driver(monkeypatch, made)
         return made
 
     return install

@@ -35,6 +35,9 @@ class Bindings(Api):
             raise self.no_device(f"NVIDIA's driver cannot be loaded ({error})") from None
 
     def attempt(self, name: str, *args: Any) -> tuple[Any, ...]:
+        if name == "EventElapsedTime":  # cuda-bindings 13 knows only a form that came with CUDA 12.8.
+            time, events = ctypes.c_float(), map(ctypes.c_void_p, args)
+            return self.library.cuEventElapsedTime(ctypes.byref(time), *events), time.value
         if name in ("FuncGetAttribute", "FuncSetAttribute"):
             at = name == "FuncSetAttribute"
             args = (*args[:at], self._cuda.CUfunction_attribute(args[at]), *args[at + 1 :])

@@ -60,7 +60,8 @@ class CUDA(StreamSource):
         if needed and int(needed[1]) > int(major := version.partition(".")[0]):
             raise Error(
                 f"NVIDIA's driver is for CUDA {version}, and cannot load what {compiler.label} builds. "
-                f"Update the driver, or name a CUDA {major} toolkit's nvcc or libnvrtc with `compiler=`."
+                f"Update the driver, install nvidia-cuda-nvrtc-cu{major}, or name a CUDA {major} toolkit's "
+                "nvcc or libnvrtc with `compiler=`."
             )
 
 

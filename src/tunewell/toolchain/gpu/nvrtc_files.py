@@ -7,6 +7,7 @@ import glob
 import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -56,7 +57,9 @@ def _with_cccl(folders: Iterable[str]) -> list[str]:
 
 
 def _toolkits() -> list[str]:
-    roots = os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"
+    nvcc = shutil.which("nvcc")
+    of_nvcc = nvcc and os.path.dirname(os.path.dirname(os.path.realpath(nvcc)))
+    roots = os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda", of_nvcc
     return [os.path.join(root, "include") for root in roots if root]
 
 
