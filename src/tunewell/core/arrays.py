@@ -16,10 +16,8 @@ if TYPE_CHECKING:
 
 SCALARS = frozenset({int, float, bool, complex, str, type(None)})
 HOST = "cpu"
-_ON_ONE_GPU = (
-    2,
-    10,
-)  # DLPack's kinds for CUDA and ROCm. For pinned and managed memory its index is always 0.
+# DLPack's kinds for CUDA and ROCm. For pinned and managed memory, its index is always 0.
+_ON_ONE_GPU = (2, 10)
 
 
 class Array:
