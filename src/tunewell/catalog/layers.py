@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import time
@@ -116,7 +115,7 @@ class Layer:
         records: list[_R] = []
         keys = (None,) if device is None else stored_keys(device)
         try:
-            for database, key in itertools.product(self._databases(), keys):
+            for database, key in ((database, key) for database in self._databases() for key in keys):
                 for name in kernel, "":
                     records.extend(read(database, name, key))
                 if function := kernel.rpartition(".")[2] if "." in kernel else "":
