@@ -19,8 +19,8 @@ _IN_THE_SOURCE = r":\d+(?::\d+)?: error: |\(\d+\): error|ptxas error"
 _OF_THE_MACHINE = (
     r"(?i)No space left|quota exceeded|out of memory|memory exhausted|Cannot allocate|Killed signal"
     r"|File size limit|File too large|Resource temporarily unavailable|Too many open files|signal (?:9|15)\b"
-    r"|Terminated signal|command: (?:Killed|Terminated)|of 'std::bad_alloc|Input/output error|Stale file handle"
-    r"|failed to map segment|^\[Errno (?!7\])"
+    r"|Terminated signal|command: (?:Killed|Terminated)|of 'std::bad_alloc|Input/output error"
+    r"|Stale file handle|failed to map segment|^\[Errno (?!7\])"
 )
 _LONGEST_QUOTE = 1500
 

@@ -42,6 +42,8 @@ def believed(build: Callable[[], _T]) -> _T:
 def is_passing(error: BaseException) -> bool:
     """Whether the machine or this process is to blame, so that the same config may well build next time."""
     for each in _causes(error):
+        if isinstance(each, CompileTimeAssertionFailure):  # Its words are the user's.
+            return False
         # Triton's own errors quote the kernel's source, which may say anything.
         said = str(getattr(each, "error_message", each))
         if isinstance(each, _PASSING) or blames_the_machine(said) or re.search(_ENDED_FROM_OUTSIDE, said):

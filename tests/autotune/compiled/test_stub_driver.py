@@ -116,7 +116,7 @@ def test_it_compiles_in_parallel_and_times_by_events(
 
 @triton.jit
 def _at_most(BLOCK: tl.constexpr):
-    tl.static_assert(BLOCK <= 32, "too wide")
+    tl.static_assert(BLOCK <= 32, "too wide: out of memory")
 
 
 @triton.jit
