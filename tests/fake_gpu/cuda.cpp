@@ -57,7 +57,9 @@ static int retain(CUcontext *context, CUdevice device) {
     return *context = CUcontext(device + 1L), OK;
 }
 
-CUresult cuGetProcAddress(const char *symbol, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *) {
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t, CUdriverProcAddressQueryResult *) {
+    int own;
+    if (cuDriverGetVersion(&own), version > own) return *function = nullptr, CUDA_ERROR_INVALID_VALUE;
     static void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     char later[256];
     snprintf(later, sizeof later, "%s_v2", symbol);
@@ -71,7 +73,7 @@ CUresult cuGetErrorName(CUresult status, const char **name) { return *name = nam
 
 CUresult cuDeviceGetCount(int *count) ANYWHERE((*count = device_count(), OK))
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) OF_DEVICE((snprintf(name, room, "%s", model_of(device)->name), OK))
-CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) OF_DEVICE((snprintf(uuid->bytes, 16, "fake nvidia %03d", device), OK))
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) OF_DEVICE(uuid_of(uuid->bytes, device))
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) OF_DEVICE((*bytes = model_of(device)->memory, OK))
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) OF_DEVICE(attribute_of(value, which, *model_of(device)))
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) OF_DEVICE(retain(context, device))
@@ -79,7 +81,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) OF_DEVICE
 CUresult cuCtxGetCurrent(CUcontext *context) ANYWHERE((*context = stack.contexts[stack.top], OK))
 CUresult cuCtxSetCurrent(CUcontext context) ANYWHERE((stack.contexts[stack.top] = context, OK))
 CUresult cuCtxGetDevice(CUdevice *device) ANYWHERE((*device = current_device()) < 0 ? INVALID_CONTEXT : OK)
+CUresult cuCtxSynchronize() IN_CONTEXT(synchronise_device())
 
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr address)
+    ANYWHERE(which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && (*(int *)value = device_of(address, 1)) >= 0 ? OK : INVALID_VALUE)
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) IN_CONTEXT(allocate((uintptr_t *)address, bytes))
 CUresult cuMemFree(CUdeviceptr address) IN_CONTEXT(release(address))
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) IN_CONTEXT(upload(to, from, bytes, stream))
@@ -98,7 +103,8 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) IN_CONTEXT(launch_gra
 CUresult cuEventCreate(CUevent *event, unsigned) IN_CONTEXT(create_event((Event **)event))
 CUresult cuEventDestroy(CUevent) IN_CONTEXT(OK)
 CUresult cuEventRecord(CUevent event, CUstream stream) IN_CONTEXT(record((Event *)event, stream))
-CUresult cuEventElapsedTime(float *time, CUevent start, CUevent end) IN_CONTEXT(elapsed(time, (Event *)start, (Event *)end))
+#undef cuEventElapsedTime  // The header makes it the second form. Every driver has the first.
+extern "C" CUresult cuEventElapsedTime(float *time, CUevent start, CUevent end) IN_CONTEXT(elapsed(time, (Event *)start, (Event *)end))
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) IN_CONTEXT(load_module((Module **)module, image))
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) IN_CONTEXT(function_of((Function **)function, (Module *)module, name))

@@ -21,7 +21,8 @@ from tunewell.toolchain import compile_pool
 from tunewell.toolchain.binaries import Rejected
 from tunewell.toolchain.gpu import hip, nvrtc_process
 from tunewell.toolchain.gpu.finding import find_cuda_compiler, find_hip_compiler
-from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
+from tunewell.toolchain.gpu.nvrtc import Nvrtc
+from tunewell.toolchain.gpu.nvrtc_files import find_library
 from tunewell.toolchain.gpu.protocol import Unit
 from tunewell.toolchain.hint_marks import hint_mark
 from tunewell.toolchain.parallel import in_parallel
@@ -224,7 +225,7 @@ def test_nvrtc_takes_the_usual_flags_of_nvcc_and_names_the_others(tmp_path):
 
 
 def test_nvrtc_has_its_headers_with_no_toolkit():
-    assert any(Path(each).is_relative_to(sys.prefix) for each in found("nvrtc").include_folders)
+    assert Path(found("nvrtc").include_folders[0]).is_relative_to(Path(sys.prefix).resolve())
     assert build("nvrtc", f"#include <cuda_bf16.h>\n#include <mma.h>\n#include <cstdint>\n{PLAIN}").image
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tunewell.catalog.home import Home
 from tunewell.catalog.logs import MARK, marked_entries
 from tunewell.catalog.open import is_folder_database
+from tunewell.core.device import current_key
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.files import write_whole
 from tunewell.core.notices import warn_once
@@ -106,4 +107,4 @@ def _miss(fields: dict[str, Any], place: str) -> Miss:
         if type(fields.get(name)) is not kind:
             raise ValueError(f"`{name}` is missing, or is not a {kind.__name__}")
         require_plain(f"`{name}`", fields[name])
-    return Miss(*(fields[name] for name in Miss._fields))
+    return Miss(*(fields[name] for name in Miss._fields))._replace(device=current_key(fields["device"]))

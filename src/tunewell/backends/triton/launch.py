@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from triton.compiler.errors import CompilationError
+from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.accelerator import Accelerator
@@ -23,6 +24,7 @@ from tunewell.backends.triton.replay import grid_of
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.counters import count
 from tunewell.core.errors import BuildError, Starved
+from tunewell.toolchain.triton_faults import believed, is_passing
 
 if TYPE_CHECKING:
     from tunewell.toolchain.binaries import Shelf
@@ -86,6 +88,8 @@ class Launch(Launching):
         return math.prod(grid_of(self._kernel, call, self.keywords["grid"], _config_of(variant)))
 
     def status_of(self, error: BaseException) -> str:
+        if is_passing(error):
+            return "starved"
         # The interpreter meets a `static_assert` only when it runs.
         return "compile_error" if isinstance(error, CompilationError | PTXASError) else "launch_error"
 
@@ -97,15 +101,14 @@ class Launch(Launching):
             with gpu.interface.device(gpu.place.index):  # Another thread starts on the first GPU.
                 args, kwargs = self._as_hooked(config, call)
                 keywords = {**kwargs, **self.keywords, **config.all_kwargs(), "warmup": True}
-                binary = self._kernel.run(*args, **keywords)
-        except (MemoryError, OSError) as error:
-            raise Starved(_reason(error)) from error
+                binary = believed(lambda: self._kernel.run(*args, **keywords))
         except Exception as error:
-            raise BuildError(_reason(error)) from error
+            raise (Starved if is_passing(error) else BuildError)(_reason(error)) from error
         with contextlib.suppress(OSError, AttributeError):  # Otherwise it came from Triton's own cache.
-            if max(map(os.path.getmtime, binary.metadata_group.values())) >= started - 0.01:
+            files = get_cache_manager(binary.hash).get_group(f"{binary.src.name[:150]}.json")
+            if max(map(os.path.getmtime, files.values())) >= started - 0.01:
                 count("compiles")
-        return Compiled(self._kernel, config, binary)
+        return Compiled(self._kernel, config, binary, gpu)
 
     def _as_hooked(self, config: Any, call: Call) -> tuple[list[Any], dict[str, Any]]:
         """A config's hook may set a descriptor's block shape, which the binary is made for."""
@@ -134,16 +137,17 @@ class Launch(Launching):
 class Compiled:
     """Triton keeps the binaries, and picks one for the arguments at each launch."""
 
-    def __init__(self, kernel: Any, config: Any, binary: Any) -> None:
-        self._kernel, self.config, self._binary = kernel, config, binary
+    def __init__(self, kernel: Any, config: Any, binary: Any, gpu: Accelerator | None = None) -> None:
+        self._kernel, self.config, self._binary, self._gpu = kernel, config, binary, gpu
         self.identity = id(config)
         self.binary: list[str] = []
         self.is_shipped = False
 
     def launcher(self) -> Callable[..., Any]:
-        if (load := getattr(self._binary, "_init_handles", None)) is not None:
+        if self._gpu and (load := getattr(self._binary, "_init_handles", None)) is not None:
             try:
-                load()
+                with self._gpu.loading():
+                    load()
             except OutOfResources as error:
                 raise BuildError(_reason(error)) from error
         return self._launch
