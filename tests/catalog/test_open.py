@@ -20,7 +20,7 @@ from hypothesis import given
 from tunewell.catalog.open import open_database, open_store
 from tunewell.core.errors import Error, FormatError
 
-NAMES = ["version1", "version1.json", "version1.db", "version1.csv"]
+NAMES = ["version1", "version1.json", "version1.db", "version2.db", "version1.csv"]
 FILES = Path(__file__).parents[1] / "files"
 
 

@@ -49,7 +49,7 @@ FAULTS = [
     (".db", cut(8192), "cut short"),
     (".db", cut(-100), "cut short"),
     (".db", lambda path: execute(path, "PRAGMA application_id = 0"), "not a tunewell database"),
-    (".db", lambda path: execute(path, "PRAGMA user_version = 2"), "Upgrade"),
+    (".db", lambda path: execute(path, "PRAGMA user_version = 99"), "Upgrade"),
 ]
 
 

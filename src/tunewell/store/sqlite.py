@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sqlite3
 import time
@@ -14,14 +15,18 @@ from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import Problem
 from tunewell.store.codec import Keep, Record, checked
 from tunewell.store.guard import file_guard
+from tunewell.store.sqlite_cursor import Cursor
 from tunewell.store.sqlite_file import (
+    VERSION,
     companions,
     connect,
     explained,
     read_header,
+    version_in,
 )
 from tunewell.store.sqlite_inserting import SCHEMA, insert
-from tunewell.store.sqlite_reading import Cursor, SqliteDatabase
+from tunewell.store.sqlite_migration import migrate
+from tunewell.store.sqlite_reading import SqliteDatabase
 from tunewell.store.turns import Turn, in_turn
 
 Result = TypeVar("Result")
@@ -29,6 +34,7 @@ Result = TypeVar("Result")
 LOCK_WAIT_SECONDS = 8.0
 _LONGEST_HOLD_SECONDS = 1.0
 _BUSY_POLL_SECONDS = 0.15  # A waiting SQLite tries again every 0.1 s.
+_MIGRATED_BYTES_A_SECOND = 2e6  # On a slow machine.
 
 _ORPHANS = (
     "DELETE FROM cases WHERE id NOT IN (SELECT case_id FROM decisions "
@@ -51,7 +57,7 @@ class SqliteStore(SqliteDatabase):
 
         def offer(connection: sqlite3.Connection) -> StoredDecision:
             cursor = Cursor(self.path, "decisions", offered.kernel, offered.device, offered.problem)
-            for row, standing in cursor.next_batch(connection):
+            for row, standing, _ in itertools.chain(*cursor.batches(lambda query: query(connection))):
                 if (standing.build, standing.space) == (offered.build, offered.space):
                     if not supersede:
                         return standing  # type: ignore[no-any-return]
@@ -76,9 +82,8 @@ class SqliteStore(SqliteDatabase):
                     rested = time.monotonic()
 
             for table in "measurements", "decisions":
-                cursor = Cursor(self.path, table)
-                while not cursor.done:
-                    doomed = [(row,) for row, record in cursor.next_batch(connection) if not keep(record)]
+                for batch in Cursor(self.path, table).batches(lambda query: query(connection)):
+                    doomed = [(row,) for row, record, _ in batch if not keep(record)]
                     connection.executemany(f"DELETE FROM {table} WHERE rowid = ?", doomed)
                     let_others_write()
             for statement in _ORPHANS:
@@ -89,27 +94,30 @@ class SqliteStore(SqliteDatabase):
 
         self._write(delete)
 
-    def _rows(
+    def _records(
         self, table: str, kernel: str | None, device: str | None, problem: Problem | None
-    ) -> Iterator[tuple[int, Any]]:
-        return super()._rows(table, kernel, device, problem) if self.path.exists() else iter(())
+    ) -> Iterator[Any]:
+        return super()._records(table, kernel, device, problem) if self.path.exists() else iter(())
 
     def _write(self, change: Callable[[sqlite3.Connection], Result]) -> Result:
+        def migrate_and_change(connection: sqlite3.Connection) -> Result:
+            migrate(connection, self.path)
+            return change(connection)
+
         def write(turn: Turn) -> Result:
             if _locks_work(turn.path):
-                with (
-                    file_guard,
-                    contextlib.closing(connect(turn.path, "mode=rw", LOCK_WAIT_SECONDS)) as connection,
-                ):
-                    return _committed(connection, change)
+                with file_guard, contextlib.closing(connect(turn.path, "mode=rw", patience)) as connection:
+                    return _committed(connection, migrate_and_change)
             try:
-                return _write_copy(turn, change)
+                return _write_copy(turn, migrate_and_change)
             except sqlite3.Error:
                 turn.ticket.stat()  # If the turn was lost, that is the cause, and this starts another.
                 raise
 
-        if self.path.exists():
-            read_header(self.path)
+        patience = LOCK_WAIT_SECONDS
+        if self.path.exists() and version_in(read_header(self.path)) < VERSION:
+            # Another writer may be migrating it, which takes longer the larger it is.
+            patience += self.path.stat().st_size / _MIGRATED_BYTES_A_SECOND
         with explained(self.path):
             return in_turn(self.path, write, rewrites=not _locks_work(self.path))
 

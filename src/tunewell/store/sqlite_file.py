@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunewell.core.errors import FormatError, NewerFormat
-from tunewell.core.values import canonical, digest
 from tunewell.store.guard import file_guard
 
 APPLICATION_ID = int.from_bytes(b"tune")
-VERSION = 1
+VERSION = 2
 
 _SYSTEM_ERRORS = {
     sqlite3.SQLITE_BUSY: errno.ETIMEDOUT,
@@ -41,10 +40,6 @@ def connect(path: str | Path, options: str, wait_seconds: float = 0) -> sqlite3.
     return connection
 
 
-def problem_digest(problem: object) -> bytes:
-    return bytes.fromhex(digest(canonical(problem)))
-
-
 def companions(path: Path) -> list[Path]:
     """The files beside a database that SQLite needs to make it whole."""
     real = os.path.realpath(path)
@@ -62,22 +57,49 @@ def read_header(path: Path) -> bytes:
         raise FormatError(
             f"{path}: byte 68: is a SQLite file, but not a tunewell database. Name another file."
         )
-    version = int.from_bytes(header[60:64])
-    if version > VERSION:
-        raise NewerFormat(
-            f"{path}: is version {version} of the SQLite database, and this release reads up to {VERSION}. "
-            "Upgrade tunewell."
-        )
-    if version != VERSION:
-        raise FormatError(
-            f"{path}: byte 60: there is no version {version} of the database. Restore the file."
-        )
+    _require_known(version_in(header), path)
     # SQLite itself notices a missing page, but takes part of one for a whole one.
     if (size := path.stat().st_size) % 512 and not companions(path):
         raise FormatError(
             f"{path}: byte {size}: the file ends inside a page, so it is cut short. Restore it."
         )
     return header
+
+
+def version_in(header: bytes) -> int:
+    return int.from_bytes(header[60:64])
+
+
+def version_of(connection: sqlite3.Connection, path: Path) -> int:
+    """As this transaction sees it. A writer may have migrated the file since its header was read."""
+    [(version,)] = connection.execute("PRAGMA user_version")
+    _require_known(version, path)
+    return int(version)
+
+
+def _require_known(version: int, path: Path) -> None:
+    if version > VERSION:
+        raise NewerFormat(
+            f"{path}: is version {version} of the SQLite database, and this release reads up to {VERSION}. "
+            "Upgrade tunewell."
+        )
+    if version < 1:
+        raise FormatError(
+            f"{path}: byte 60: there is no version {version} of the database. Restore the file."
+        )
+
+
+def structural_faults(connection: sqlite3.Connection, path: Path) -> list[FormatError]:
+    """What SQLite's own checks find. They read the whole file."""
+    checks = ("PRAGMA integrity_check(10)", "PRAGMA foreign_key_check")
+    causes = [
+        " ".join(str(row[0]).split())
+        if len(row) == 1
+        else f"{row[0]}, row {row[1]}: its {row[2]} row is missing"
+        for sql in checks
+        for row in connection.execute(sql)
+    ]
+    return [FormatError(f"{path}: {cause}. Restore the file.") for cause in causes if cause != "ok"]
 
 
 def is_system_error(error: sqlite3.Error) -> bool:
@@ -91,9 +113,12 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except (sqlite3.Error, UnicodeDecodeError) as error:
         if isinstance(error, sqlite3.Error) and is_system_error(error):
-            raise OSError(
-                _SYSTEM_ERRORS[error.sqlite_errorcode & 0xFF], f"SQLite: {error}", str(path)
-            ) from None
+            cause = f"SQLite: {error}"
+            if (
+                error.sqlite_errorcode == sqlite3.SQLITE_IOERR_WRITE
+            ):  # It does not pass on the system's reason.
+                cause += " (a write failed, as at a disk quota or a limit on file size)"
+            raise OSError(_SYSTEM_ERRORS[error.sqlite_errorcode & 0xFF], cause, str(path)) from None
         raise FormatError(
             f"{path}: its tables are damaged or cut short (SQLite: {error!s:.200}). "
             "Delete or restore the file."

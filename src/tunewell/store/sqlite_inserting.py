@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tunewell.core.records import Measurement
-from tunewell.core.values import digest
 from tunewell.store.codec import Record, compact
 from tunewell.store.identity import PerObject, sorted_text
-from tunewell.store.sqlite_file import APPLICATION_ID, VERSION, problem_digest
+from tunewell.store.sqlite_checksums import case_checksum, document_digest, problem_digest, record_checksum
+from tunewell.store.sqlite_file import APPLICATION_ID, VERSION
+
+CHECKSUM_COLUMN = "checksum INTEGER NOT NULL DEFAULT 0"  # SQLite adds a column only if it has a default.
 
 # AUTOINCREMENT: a reader between two batches must never meet a pruned id that was given out again.
 SCHEMA = f"""
@@ -27,47 +29,54 @@ CREATE INDEX cases_by_kernel ON cases (kernel);
 CREATE TABLE decisions (
     case_id INTEGER NOT NULL REFERENCES cases, source TEXT NOT NULL, target TEXT NOT NULL,
     toolchain TEXT NOT NULL, space TEXT NOT NULL, config_id INTEGER NOT NULL REFERENCES documents,
-    time_ms REAL, run TEXT NOT NULL, taken TEXT NOT NULL, notes TEXT,
+    time_ms REAL, run TEXT NOT NULL, taken TEXT NOT NULL, notes TEXT, {CHECKSUM_COLUMN},
     UNIQUE (case_id, source, target, toolchain, space));
 CREATE TABLE measurements (
     case_id INTEGER NOT NULL REFERENCES cases, config_id INTEGER NOT NULL REFERENCES documents,
     context_id INTEGER NOT NULL REFERENCES documents, status TEXT NOT NULL, time_ms REAL, spread_ms REAL,
-    taken TEXT NOT NULL);
+    taken TEXT NOT NULL, {CHECKSUM_COLUMN});
 CREATE UNIQUE INDEX measurements_once ON measurements (
     case_id, config_id, context_id, status, ifnull(time_ms, 0), ifnull(spread_ms, -1), taken);
 """
 
 _VALUES_AT_ONCE = 50_000
+_MOST_REMEMBERED = 250_000
 _VALUES_IN_A_STATEMENT = 900  # The oldest SQLite allows 999.
 _NULL = -1  # Python takes several times as long to pass None as a number.
+
+_Entry = tuple[int, bytes]  # The id and the digest of a problem or a document.
 
 
 def insert(connection: sqlite3.Connection, records: Iterable[Record]) -> None:
     """Within a write transaction. A record that is there already, or whose key is, is passed over."""
     problems, documents = _Shared(connection, "problems"), _Shared(connection, "documents")
     cases = _Cases(connection)
-    measurements = _Pending(connection, "measurements", "?,?,?,?,nullif(?,-1),nullif(?,-1),?")
-    decisions = _Pending(connection, "decisions", "?,?,?,?,?,?,nullif(?,-1),?,?,nullif(?,-1)")
-    problem_id = PerObject(lambda problem: problems.id_of(problem_digest(problem), problem))
+    measurements = _Pending(connection, "measurements", "?,?,?,?,nullif(?,-1),nullif(?,-1),?,?")
+    decisions = _Pending(connection, "decisions", "?,?,?,?,?,?,nullif(?,-1),?,?,nullif(?,''),?")
+    tables = problems, documents, cases, measurements, decisions
+    problem_of = PerObject(lambda problem: problems.entry(problem_digest(problem), problem))
 
-    def document_id(value: object) -> int:
-        return documents.id_of(bytes.fromhex(digest(sorted_text(value))), value)
+    def document(value: object) -> _Entry:
+        return documents.entry(document_digest(value), value)
 
-    config_id, text_of = PerObject(document_id), PerObject(sorted_text)
-    contexts: dict[object, int] = {}
+    config_of, text_of = PerObject(document), PerObject(sorted_text)
+    contexts: dict[object, _Entry] = {}
     measured, decided = measurements.values, decisions.values
     kernel = device = problem = build = arguments = run = notes = None
-    case = context = 0
+    case = case_sum = context = 0
+    context_digest = b""
     each: Any
     for each in records:
         # Neighbours mostly share their case and their context, which saves looking them up.
         if each.problem is not problem or each.device != device or each.kernel != kernel:
             kernel, device, problem = each.kernel, each.device, each.problem
-            case = cases.id_of(kernel, device, problem_id(problem))
+            problem_id, digest = problem_of(problem)
+            case, case_sum = cases.id_of(kernel, device, problem_id), case_checksum(kernel, device, digest)
             if len(measured) + len(decided) > _VALUES_AT_ONCE:
-                for table in cases.new, measurements, decisions:
+                for table in tables:
                     table.flush()
                 contexts.clear()
+        (config, config_digest), time_ms = config_of(each.config), each.time_ms
         if type(each) is Measurement:
             if (
                 each.notes is not notes
@@ -76,23 +85,29 @@ def insert(connection: sqlite3.Connection, records: Iterable[Record]) -> None:
                 or each.build != build
             ):
                 build, arguments, run, notes = each.build, each.arguments, each.run, each.notes
-                if not (context := contexts.get(key := (build, run, text_of(arguments), text_of(notes)), 0)):
+                if (key := (build, run, text_of(arguments), text_of(notes))) not in contexts:
                     fields = {"build": build._asdict(), "arguments": arguments, "run": run, "notes": notes}
-                    context = contexts[key] = document_id(fields)
-            spread = _NULL if each.spread_ms is None else each.spread_ms
+                    contexts[key] = document(fields)
+                context, context_digest = contexts[key]
+            status, spread, taken = each.status, each.spread_ms, each.taken
             measured += (
                 case,
-                config_id(each.config),
+                config,
                 context,
-                each.status,
-                each.time_ms or _NULL,
-                spread,
-                each.taken,
+                status,
+                time_ms or _NULL,
+                _NULL if spread is None else spread,
+                taken,
+                record_checksum(
+                    case_sum, config_digest, context_digest, time_ms, spread, f"{status}\0{taken}"
+                ),
             )
         else:
-            decided += case, *each.build, each.space, config_id(each.config), each.time_ms or _NULL
-            decided += each.run, each.taken, compact(each.notes) if each.notes else _NULL
-    for table in cases.new, measurements, decisions:
+            before = *each.build, each.space
+            after = each.run, each.taken, compact(each.notes) if each.notes else ""
+            checksum = record_checksum(case_sum, config_digest, b"", time_ms, None, "\0".join(before + after))
+            decided += case, *before, config, time_ms or _NULL, *after, checksum
+    for table in tables:
         table.flush()
 
 
@@ -113,36 +128,50 @@ class _Pending:
         self.values.clear()
 
 
-class _Shared:
-    def __init__(self, connection: sqlite3.Connection, table: str) -> None:
-        self._cursor = connection.cursor()
-        self._find = f"SELECT id FROM {table} WHERE digest = ?"
-        self._add = f"INSERT INTO {table} (digest, json) VALUES (?, ?)"
+class _Numbered(_Pending):
+    """Rows that others point to. Their ids are given out here, so that they too can wait."""
 
-    def id_of(self, key: bytes, value: object) -> int:
-        if found := self._cursor.execute(self._find, (key,)).fetchall():
-            return int(found[0][0])
-        return self._cursor.execute(self._add, (key, compact(value))).lastrowid or 0
-
-
-class _Cases:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self.new = _Pending(connection, "cases", "?,?,?,?")
-        self._connection = connection
-        self._known: dict[tuple[str, str], dict[int, int]] = {}
-        last = connection.execute("SELECT seq FROM sqlite_sequence WHERE name = 'cases'").fetchall()
+    def __init__(self, connection: sqlite3.Connection, table: str, row: str, condition: str) -> None:
+        super().__init__(connection, table, row)
+        self._find = f"SELECT id FROM {table} WHERE {condition}"
+        last = connection.execute("SELECT seq FROM sqlite_sequence WHERE name = ?", (table,)).fetchall()
         self._last = int(last[0][0]) if last else 0
-        self._had_any = bool(last)
+        self._remembers_all = not last
+
+    def _stored(self, *key: object) -> int | None:
+        if self._remembers_all or not (found := self._connection.execute(self._find, key).fetchall()):
+            return None
+        return int(found[0][0])
+
+    def _new(self, *columns: object) -> int:
+        self._last += 1
+        self.values += self._last, *columns
+        return self._last
+
+
+class _Shared(_Numbered):
+    def __init__(self, connection: sqlite3.Connection, table: str) -> None:
+        super().__init__(connection, table, "?,?,?", "digest = ?")
+        self._known: dict[bytes, int] = {}
+
+    def entry(self, digest: bytes, value: object) -> _Entry:
+        if digest not in self._known:
+            if len(self._known) == _MOST_REMEMBERED:
+                self.flush()
+                self._known.clear()
+                self._remembers_all = False
+            self._known[digest] = self._stored(digest) or self._new(digest, compact(value))
+        return self._known[digest], digest
+
+
+class _Cases(_Numbered):
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        super().__init__(connection, "cases", "?,?,?,?", "kernel = ? AND device = ? AND problem_id = ?")
+        self._known: dict[tuple[str, str], dict[int, int]] = {}
 
     def id_of(self, kernel: str, device: str, problem_id: int) -> int:
         known = self._known.get((kernel, device)) or self._known.setdefault((kernel, device), {})
         if problem_id not in known:
-            find = "SELECT id FROM cases WHERE kernel = ? AND device = ? AND problem_id = ?"
-            if self._had_any and (
-                found := self._connection.execute(find, (kernel, device, problem_id)).fetchall()
-            ):
-                known[problem_id] = found[0][0]
-            else:
-                known[problem_id] = self._last = self._last + 1
-                self.new.values += self._last, kernel, device, problem_id
+            key = kernel, device, problem_id
+            known[problem_id] = self._stored(*key) or self._new(*key)
         return known[problem_id]
