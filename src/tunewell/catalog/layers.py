@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database, open_store
+from tunewell.core.access import bundle_refusal
 from tunewell.core.claims import claim
 from tunewell.core.device_lock import is_held
 from tunewell.core.errors import Error
@@ -233,4 +234,9 @@ class Catalog:
         return shelf._replace(seconds=max(timeout, _LEAST_COMPILE_SECONDS)) if timeout else shelf
 
     def _shipped(self, variant: str) -> Binary | None:
-        return next(filter(None, (bundle.binary(variant) for bundle in self.bundles)), None)
+        for bundle in self.bundles:
+            if binary := bundle.binary(variant):
+                if not (refusal := bundle_refusal(bundle.path)):
+                    return binary
+                warn_once(("exposed", bundle.path), refusal)
+        return None

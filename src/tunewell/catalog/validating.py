@@ -10,6 +10,7 @@ from tunewell.catalog.bundling import choose
 from tunewell.catalog.open import kind_of, open_database
 from tunewell.catalog.reading import is_foreign_folder, read_all
 from tunewell.catalog.view import selected
+from tunewell.core.access import bundle_refusal
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import describe
@@ -52,6 +53,7 @@ def validate_database(path: Path, kernel: str | None = None, device: str | None 
             faults |= dict.fromkeys(map(str, SqliteDatabase(path).faults()))
         elif kind_of(path) == "bundle":
             (bundle := Bundle(path)).verify()
+            remarks += filter(None, [bundle_refusal(path)])
             remarks += _without_binary(bundle, kernel, device)
     except (NewerFormat, UnknownFormat):
         raise

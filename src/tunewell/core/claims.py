@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunewell.core.files import discard
+from tunewell.core.files import discard, make_folder
 from tunewell.core.forks import ForkSafeLock, in_forked_child
 
 BEAT_SECONDS = 1.0
@@ -96,7 +96,7 @@ def _take(path: Path, deadline: float) -> bool:
     pulse, pause = Pulse(), 0.002
     while True:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
         except OSError:
             return False
         try:

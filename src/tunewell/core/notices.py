@@ -6,6 +6,8 @@ import os
 import warnings
 from collections.abc import Hashable
 
+from tunewell.core.values import printable
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _given: dict[Hashable, object] = {}
 
@@ -15,10 +17,11 @@ class TunewellWarning(UserWarning):
 
 
 def warn_once(topic: Hashable, message: str) -> None:
-    """Warn the first time that this process meets `topic`. Never raises."""
+    """Warn the first time that this process meets `topic`, in one line. Never raises."""
     ticket = object()
     if _given.setdefault(topic, ticket) is not ticket:
         return
+    message = printable(message)
     try:
         warnings.warn(message, TunewellWarning, stacklevel=_callers_depth())
     except TunewellWarning:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tunewell.core.errors import Error, did_you_mean
+from tunewell.core.homes import default_home, named_homes
 from tunewell.core.notices import warn_once
 from tunewell.core.records import NOTHING
 
@@ -152,10 +153,10 @@ def options(**options: Any) -> Iterator[None]:
 def current_options(own: Mapping[str, Any] = NOTHING) -> Options:
     """The options in force here. `own` are a kernel's parsed keywords, which give way to all else."""
     settings = {**own, **_from_environment(), **_configured, **_scopes[SCOPE.get()]}
-    if "home" not in settings:
-        import platformdirs
-
-        settings["home"] = platformdirs.user_cache_path("tunewell", appauthor=False)
+    if "home" in settings:
+        named_homes.add(settings["home"])
+    else:
+        settings["home"] = default_home()
     return Options(**settings)
 
 

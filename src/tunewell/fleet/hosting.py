@@ -19,6 +19,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from tunewell.core.access import scratch_root
 from tunewell.core.options import current_options
 from tunewell.fleet.messages import Poll, Reply, whole_frames
 from tunewell.toolchain.commands import end_group
@@ -93,7 +94,7 @@ class _Session:
 
 class _TunerProcess:
     def __init__(self, setup: bytes, worker: Any, environment: Mapping[str, str]) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="tunewell-", dir=worker.local_directory))
+        self._folder = Path(tempfile.mkdtemp(prefix="tunewell-", dir=scratch_root([worker.local_directory])))
         (self._folder / RUNNING).touch()
         (self._folder / OUTBOX).touch()
         self._read, self._is_busy = 0, False

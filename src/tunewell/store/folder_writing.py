@@ -10,7 +10,8 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tunewell.core.files import partial_beside
+from tunewell.core.files import make_folder, partial_beside
+from tunewell.core.homes import mode_for
 from tunewell.core.values import canonical
 from tunewell.store.codec import Record
 from tunewell.store.folder import RESULTS, SUFFIX, file_of, folder_of, write_marker
@@ -26,6 +27,8 @@ def replace_folder(root: Path, records: Iterable[Record], read_at_ns: int) -> No
     existed = root.exists()
     with partial_beside(root / RESULTS if existed else root) as draft:
         try:
+            make_folder(draft.parent)
+            draft.mkdir(mode_for(root))
             write_marker(draft)
             _fill(draft, MemoryStore(root, records))
             if not existed:

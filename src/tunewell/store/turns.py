@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from tunewell.core.files import PARTIAL_SUFFIX, discard
+from tunewell.core.files import PARTIAL_SUFFIX, discard, make_folder, naming
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ class Turn:
 def in_turn(path: Path, change: Callable[[Turn], Result], *, rewrites: bool = True) -> Result:
     """Run `change` while no other writer's does. It runs again if the turn was taken away meanwhile."""
     path = Path(os.path.realpath(path))  # A link to the file stays a link.
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     size = 0
     with contextlib.suppress(FileNotFoundError):
         size = path.stat().st_size * rewrites
@@ -63,13 +63,14 @@ def in_turn(path: Path, change: Callable[[Turn], Result], *, rewrites: bool = Tr
     while True:
         turn = Turn(path, folder / f"{int(lease * 1000)}-{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
         try:
-            _wait_for(turn, deadline, max(_LONGEST_LEASE_SECONDS, 4 * work_seconds))
-            try:
-                return change(turn)
-            except OSError:
-                if turn.published or turn.ticket.exists() or time.monotonic() > deadline:
-                    raise
-                lease *= 2
+            with naming(path):
+                _wait_for(turn, deadline, max(_LONGEST_LEASE_SECONDS, 4 * work_seconds))
+                try:
+                    return change(turn)
+                except OSError:
+                    if turn.published or turn.ticket.exists() or time.monotonic() > deadline:
+                        raise
+                    lease *= 2
         finally:
             _clear(turn.ticket)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tunewell.core.access import exposure, is_world_writable
 from tunewell.core.claims import claim
 from tunewell.core.device_lock import is_held
 from tunewell.core.errors import BuildError, FormatError, NewerFormat
@@ -30,15 +31,40 @@ class Rejected(BuildError):
     """The compiler will say the same again, so its answer is cached as a binary is."""
 
 
+class _Exposed(OSError):
+    """Any user could have written this file."""
+
+
 class BinaryCache:
     def __init__(self, home: Path, wrote: Callable[[int], None] = lambda size: None) -> None:
         self._home, self._wrote = home, wrote
         self.folder = home / "binaries"
 
+    def refusal(self) -> str | None:
+        """Why no binary is loaded from this cache or kept in it, with the remedy. None if they are."""
+        if not (places := [str(each) for each in (self._home, self.folder) if is_world_writable(each)]):
+            return None
+        return (
+            f"Any user can write to {' and '.join(places)}, so binaries there are not used, and each process "
+            f"builds its own. Run `chmod o-w` on that and delete {self.folder}, or set TUNEWELL_HOME "
+            "to another folder."
+        )
+
+    def _is_refused(self) -> bool:
+        if refusal := self.refusal():
+            warn_once(("exposed", self._home), refusal)
+        return refusal is not None
+
     def get(self, key: str) -> Binary | None:
+        if self._is_refused():
+            return None
         path = self.folder / key
         try:
-            binary = _decode(path)
+            binary = self._decode(path)
+        except _Exposed:
+            if is_world_writable(path):
+                discard(path)
+            return None
         except OSError:
             return None
         except NewerFormat as error:
@@ -56,6 +82,8 @@ class BinaryCache:
 
     def build_once(self, key: str, build: Callable[[], Binary], still_true: Callable[[], bool]) -> Binary:
         """What `build` makes, or another process made meanwhile. It is kept if the key is `still_true`."""
+        if self._is_refused():
+            return build()
         with claim(self._home / "pending" / key, 0 if is_held() else _BUILDER_PATIENCE):
             if binary := self.get(key):
                 return binary
@@ -79,7 +107,7 @@ class BinaryCache:
     def _put(self, key: str, binary: Binary) -> None:
         data = seal(FORMAT, VERSION, json.dumps(binary.about).encode() + b"\n" + binary.image)
         try:
-            write_whole(self.folder / key, data, replace=False)
+            write_whole(self.folder / key, data, replace=False, is_code=True)
         except OSError as error:
             warn_unwritable(self._home, "home", error)
         else:
@@ -87,6 +115,8 @@ class BinaryCache:
 
     def __iter__(self) -> Iterator[Binary]:
         """Every sound binary, the most recently used last."""
+        if not self.folder.exists() or self._is_refused():
+            return
         used = {}
         with contextlib.suppress(OSError):
             for entry in os.scandir(self.folder):
@@ -94,13 +124,17 @@ class BinaryCache:
                     used[Path(entry.path)] = entry.stat().st_mtime_ns
         for path in sorted(used, key=lambda path: (used[path], path)):
             with contextlib.suppress(OSError, FormatError):
-                if (binary := _decode(path)).image:
+                if (binary := self._decode(path)).image:
                     yield binary
 
-
-def _decode(path: Path) -> Binary:
-    about, _, image = unseal(FORMAT, VERSION, path.read_bytes(), path).partition(b"\n")
-    return Binary(image, json.loads(about))
+    def _decode(self, path: Path) -> Binary:
+        with open(path, "rb") as file:
+            if place := exposure(path, os.fstat(file.fileno())):
+                message = f"Any user can write to {place}, so the cached binary {path.name} is not used."
+                warn_once(("exposed", self._home), f"{message} Such binaries are built again.")
+                raise _Exposed
+            about, _, image = unseal(FORMAT, VERSION, file.read(), path).partition(b"\n")
+        return Binary(image, json.loads(about))
 
 
 class Shelf(NamedTuple):

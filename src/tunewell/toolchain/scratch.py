@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tunewell.core.access import scratch_root
 from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Starved
 from tunewell.toolchain.binaries import Rejected
@@ -28,7 +29,9 @@ def compiling_file(text: str, suffix: str) -> Iterator[tuple[str, str]]:
     import tempfile
 
     try:
-        with tempfile.TemporaryDirectory(prefix="tunewell-", ignore_cleanup_errors=True) as scratch:
+        with tempfile.TemporaryDirectory(
+            prefix="tunewell-", dir=scratch_root(), ignore_cleanup_errors=True
+        ) as scratch:
             # Nested, so that `#include "../x.h"` cannot find a stranger's file in the temporary folder.
             os.makedirs(folder := os.path.join(scratch, "a", "b"))
             write_text(source := os.path.join(folder, f"tunewell-unit.{suffix}"), text)
@@ -36,7 +39,8 @@ def compiling_file(text: str, suffix: str) -> Iterator[tuple[str, str]]:
                 yield scratch, source
     except OSError as error:
         raise Starved(
-            f"Nothing can be compiled in the temporary folder ({error}). Set $TMPDIR to one with room."
+            f"Nothing can be compiled in the temporary folder ({error}). "
+            "Set $TMPDIR to one of your own with room."
         ) from None
 
 

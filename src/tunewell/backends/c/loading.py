@@ -12,6 +12,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
+from tunewell.core.access import scratch_root
 from tunewell.core.errors import BuildError
 
 _loaded: dict[bytes, ctypes.CDLL] = {}
@@ -51,7 +52,9 @@ def _from_memory(image: bytes) -> ctypes.CDLL | None:
 def _from_file(image: bytes) -> ctypes.CDLL:
     import tempfile
 
-    with tempfile.NamedTemporaryFile(prefix=f"tunewell-{next(_serial)}-", suffix=".so") as file:
+    with tempfile.NamedTemporaryFile(
+        prefix=f"tunewell-{next(_serial)}-", suffix=".so", dir=scratch_root()
+    ) as file:
         file.write(image)
         file.flush()
         return ctypes.CDLL(file.name)
