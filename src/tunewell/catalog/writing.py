@@ -14,7 +14,7 @@ from typing import IO, cast
 from tunewell.catalog.open import SQLITE_SUFFIXES, is_folder_database, kind_of
 from tunewell.catalog.reading import foreign_format, read_all
 from tunewell.core.errors import Error, FormatError, did_you_mean
-from tunewell.core.files import partial_beside, write_whole
+from tunewell.core.files import make_folder, partial_beside, write_whole
 from tunewell.core.records import Measurement
 from tunewell.formats import migraphx
 from tunewell.formats.exporting import Export, Files
@@ -62,7 +62,7 @@ class Output:
     def write(self, records: Iterable[Record]) -> None:
         path = Path(os.path.realpath(self.path))
         files = self._exported(records) if self.format in _EXPORTERS else None
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         if self._is_folder:
             if files is None:
                 replace_folder(path, records, self._started_ns)
