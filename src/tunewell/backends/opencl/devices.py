@@ -11,6 +11,7 @@ from typing import Any
 from tunewell.backends.gpu.protocol import DeviceError, DeviceFull, DeviceLost, NoDevice
 from tunewell.core.device import Device
 from tunewell.core.errors import MissingExtra
+from tunewell.core.homes import has_cache_folder
 from tunewell.core.host import host_device
 
 cl: Any
@@ -18,6 +19,8 @@ try:
     import pyopencl as cl
 except ImportError:
     cl = None
+if cl and not has_cache_folder():
+    cl._PYOPENCL_NO_CACHE = True  # Or it fails to make any kernel.
 
 Place = tuple[int, int]  # of a platform, and of a device on it
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.backends.opencl.devices import cl
+from tunewell.core.access import scratch_root
 from tunewell.core.errors import Error
 from tunewell.core.forks import once
 
@@ -39,7 +40,7 @@ def own_cache() -> Iterator[Path]:
 
 @once
 def _cache_path() -> Path:
-    os.rmdir(path := tempfile.mkdtemp(prefix="tunewell-"))
+    os.rmdir(path := tempfile.mkdtemp(prefix="tunewell-", dir=scratch_root()))
     os.environ.update(POCL_CACHE_DIR=path, POCL_KERNEL_CACHE="1")
     return Path(path)
 
