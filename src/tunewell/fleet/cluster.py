@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tunewell.core.access import scratch_root
 from tunewell.core.errors import Error, MissingExtra
 from tunewell.fleet.gpus import gpu_shares
 
@@ -85,28 +86,43 @@ def started(workers: int) -> Iterator[Cluster]:
     distributed = _distributed()
     import dask.config
 
+    try:
+        # Dask runs whatever it is sent, so each end must show a certificate that only this process has.
+        security = distributed.Security.temporary()
+    except ImportError:
+        raise MissingExtra("--workers", "the cryptography package", "cluster") from None
     with (
-        dask.config.set(_QUIET),
-        tempfile.TemporaryDirectory(prefix="tunewell-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(
+            prefix="tunewell-", dir=scratch_root(), ignore_cleanup_errors=True
+        ) as folder,
+        # The scheduler and the workers put their folders on `sys.path`, so all must be inside a private one.
+        dask.config.set(_QUIET | {"temporary-directory": folder}),
         distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             processes=False,
-            protocol="tcp://",
+            protocol="tls://",
+            security=security,
             host=_LOOPBACK,
             dashboard_address=None,
             # Even with no dashboard, the scheduler serves HTTP.
             scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},
             memory_limit=0,
-            local_directory=folder,
             silence_logs=logging.CRITICAL,
         ) as cluster,
-        distributed.Client(cluster, name="tunewell", set_as_default=False) as client,
+        distributed.Client(cluster, name="tunewell", set_as_default=False, security=security) as client,
     ):
+        cluster.sync(_stop_serving_http, [cluster.scheduler, *cluster.workers.values()])
         addresses = [each.address for each in cluster.workers.values()]
         yield Cluster(
             client, cluster.scheduler_address, dict(zip(addresses, gpu_shares(workers), strict=True))
         )
+
+
+async def _stop_serving_http(nodes: list[Any]) -> None:
+    """Those ports ask for no certificate. They have no pages, and nothing here needs them."""
+    for node in nodes:
+        node.http_server.stop()
 
 
 def _distributed() -> Any:
