@@ -1,3 +1,8 @@
+import ctypes
+import os
+import subprocess
+import sys
+
 import pytest
 from databases import BUILD, content, decided, measured, snapshot, spelt, tunewell, written
 
@@ -66,3 +71,42 @@ def test_a_doubtful_request_drops_nothing(tmp_path, words):
     path = written(tmp_path / "a.db", OLD)
     assert tunewell("prune", path, *words).status == 2
     assert content(path) == spelt(OLD)
+
+
+def as_a_user(*words):
+    """Root ignores permissions, so the child gives up that right: PR_CAPBSET_DROP of CAP_DAC_OVERRIDE."""
+    return subprocess.run(
+        [sys.executable, "-m", "tunewell", *words],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: ctypes.CDLL(None).prctl(24, 1, 0, 0, 0),
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("words", [["--older-than", "1d"], ["--max-size", "60kB"]], ids=str)
+def test_what_cannot_be_deleted_is_not_said_to_be_dropped(tmp_path, name, words):
+    many = [measured(block=os.urandom(4000).hex(), taken=LONG_AGO) for _ in range(20)]
+    whole = content(path := written(tmp_path / name, [*OLD, *many]))
+    for each in tmp_path, *tmp_path.rglob("*"):
+        each.chmod(0o555)
+    ran = as_a_user("prune", path, *words)
+    assert (ran.returncode, ran.stdout, content(path)) == (2, "", whole)
+    assert str(path) in ran.stderr and ("Permission denied" in ran.stderr or "read-only" in ran.stderr)
+
+
+def test_one_locked_folder_does_not_keep_the_others_records(tmp_path):
+    written(tmp_path, [decided(n, taken=LONG_AGO) for n in range(3)])
+    min(tmp_path.rglob("decision-*")).parent.chmod(0o555)
+    assert "still holds 1 of the records" in as_a_user("prune", tmp_path, "--older-than", "1d").stderr
+    assert len(content(tmp_path)) == 1
+
+
+def test_a_binary_that_cannot_be_deleted_costs_no_decision(tmp_path):
+    written(tmp_path, [decided()])
+    (binary := tmp_path / "binaries" / "a.so").parent.mkdir()
+    binary.write_bytes(b"x" * 2_000_000)
+    binary.parent.chmod(0o555)
+    ran = as_a_user("prune", tmp_path, "--max-size", "1MiB")
+    assert (ran.returncode, content(tmp_path)) == (2, spelt([decided()]))
+    assert "still takes 2," in ran.stderr and f"{binary}: Permission denied" in ran.stderr

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunewell.core.errors import Error
-from tunewell.core.files import PARTIAL_SUFFIX, discard
+from tunewell.core.files import PARTIAL_SUFFIX, delete, discard
 from tunewell.core.values import Problem, canonical, digest
 from tunewell.store.folder import FolderStore
 from tunewell.toolchain.binaries import BinaryCache
@@ -41,11 +41,13 @@ class Home:
                 with contextlib.suppress(OSError, Error):
                     self.trim(self._limit)
 
-    def trim(self, most_bytes: int) -> int:
+    def trim(self, most_bytes: int, refusals: list[OSError] | None = None) -> int:
         """Drop leftovers, the least recently used binaries, misses, measurements and last decisions.
 
         Returns the bytes left on disk. Peaks and selectors are few and slow to remake, so they stay.
+        Why a file could not be deleted is added to `refusals`.
         """
+        refusals = [] if refusals is None else refusals
         fixed, evictable = 0, []
         for rank, name in enumerate(("binaries", "misses", "pending", "peaks", "selectors")):
             for path, status in _walk(self.path / name):
@@ -60,12 +62,20 @@ class Home:
         store = FolderStore(self.path)
         results = store.trim(1 << 62)
         total = fixed + results + sum(size for *_, size in evictable)
+        stuck = 0
         for *_, path, size in sorted(evictable):
             if total <= most_bytes:
-                return total
-            discard(path)
+                break
+            try:
+                delete(path)
+            except OSError as error:
+                refusals.append(error)
+                stuck += size
             total -= size
-        return total if total <= most_bytes else fixed + store.trim(max(most_bytes - fixed, 0))
+        # Results are never given up to make room for a binary that could not be deleted.
+        return stuck + (
+            total if total <= most_bytes else fixed + store.trim(max(most_bytes - fixed, 0), refusals)
+        )
 
 
 def _walk(folder: str | Path) -> Iterator[tuple[str, os.stat_result]]:

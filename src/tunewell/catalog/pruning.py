@@ -81,7 +81,14 @@ class Pruner:
         doomed = self.count(rule)
         self._require_ours()
         if any(doomed):
-            self._retain(lambda record: not rule(record))
+            try:
+                self._retain(lambda record: not rule(record))
+            except OSError as error:
+                if not any(left := self.count(rule)):
+                    raise  # They are gone, and only the tidying up after them has failed.
+                raise Error(
+                    f"{self.path} still holds {sum(left):,} of the records that were to go. {_refused(error)}"
+                ) from None
         return doomed
 
     def fit(self, most_bytes: int) -> int:
@@ -89,7 +96,10 @@ class Pruner:
         self.count()  # Nothing is deleted from what cannot be read.
         self._require_ours()
         if self._kind == "folder":
-            return Home(self.path).trim(most_bytes)
+            refusals: list[OSError] = []
+            if (size := Home(self.path).trim(most_bytes, refusals)) > most_bytes and refusals:
+                raise Error(f"{self.path} still takes {size:,} bytes. {_refused(refusals[0])}")
+            return size
         with tempfile.TemporaryDirectory() as folder:
             Output(empty := Path(folder, self.path.name), self._format()).write([])
             least = empty.stat().st_size
@@ -131,6 +141,10 @@ class Pruner:
             JsonStore(self.path).retain(keep)
         else:
             Output(self.path, name, [self.path]).write(filter(keep, self.records()))
+
+
+def _refused(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}. Put that right, and run this again."
 
 
 def _case(record: Record) -> object:

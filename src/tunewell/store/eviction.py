@@ -7,20 +7,23 @@ import os
 import time
 from pathlib import Path
 
-from tunewell.core.files import PARTIAL_SUFFIX
+from tunewell.core.files import PARTIAL_SUFFIX, delete
 from tunewell.store.folder import DECISION, MARKER, MEASURED, RESULTS, SET_ASIDE
 
 _ABANDONED_SECONDS = 600
 _ABANDONED, _LEFTOVER, _MEASUREMENTS, _DECISION = range(4)
 
 
-def trim_folder(root: Path, most_bytes: float) -> int:
+def trim_folder(root: Path, most_bytes: float, refusals: list[OSError]) -> int:
     """Delete until the store takes `most_bytes` of disk or less. Returns what it then takes."""
     usage = _Usage(root)
     for rank, _, path in sorted(usage.files):
         if rank != _ABANDONED and usage.total <= most_bytes:
             break
-        usage.delete(path)
+        try:
+            usage.delete(path)
+        except OSError as error:
+            refusals.append(error)
     return usage.total
 
 
@@ -37,9 +40,11 @@ class _Usage:
         self._sizes.pop(f"{root}/{MARKER}", None)
 
     def delete(self, path: str) -> None:
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(FileNotFoundError):
-                (os.rmdir if os.path.isdir(path) else os.unlink)(path)
+        if not (is_folder := os.path.isdir(path)):
+            delete(path)
+        with contextlib.suppress(OSError):  # A writer may have filled the folder again.
+            if is_folder:
+                os.rmdir(path)
             self.total -= self._sizes.pop(path, 0)
             while (path := os.path.dirname(path)) in self._sizes:
                 os.rmdir(path)  # It fails, as it should, while anything is in there.

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import FormatError, NewerFormat
-from tunewell.core.files import discard, seal, unseal, write_whole
+from tunewell.core.files import delete, discard, seal, unseal, write_whole
 from tunewell.core.notices import warn_once
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import Problem, canonical, digest
@@ -110,25 +110,37 @@ class FolderStore:
         return decision
 
     def retain(self, keep: Keep) -> None:
-        """Drop every record that `keep` does not want. Writers may be running."""
+        """Drop every record that `keep` does not want. Writers may be running.
+
+        Where a file cannot be changed it goes on with the others, and raises at the end.
+        """
+        refusals: list[OSError] = []
         for folder in self._folders(None, None, None):
             for prefix in _FORMATS:
                 for name, records in self._files(folder, prefix).items():
                     if len(kept := list(filter(keep, records))) < len(records):
-                        if kept:
-                            # Under a name of its own: a writer may be about to delete the usual one.
-                            _write_measurements(folder, kept, os.urandom(4).hex())
-                        discard(f"{folder}/{name}")
+                        try:
+                            if kept:
+                                # Under a name of its own: a writer may be about to delete the usual one.
+                                _write_measurements(folder, kept, os.urandom(4).hex())
+                            delete(f"{folder}/{name}")
+                        except OSError as error:
+                            refusals.append(error)
             with contextlib.suppress(OSError):
                 for empty in Path(folder), *Path(folder).parents[:2]:
                     empty.rmdir()
+        if refusals:
+            raise refusals[0]
 
-    def trim(self, most_bytes: int) -> int:
-        """Drop leftovers, then the oldest measurements, then decisions. Returns the bytes left on disk."""
+    def trim(self, most_bytes: int, refusals: list[OSError] | None = None) -> int:
+        """Drop leftovers, then the oldest measurements, then decisions. Returns the bytes left on disk.
+
+        Why a file could not be deleted is added to `refusals`.
+        """
         from tunewell.store.eviction import trim_folder
 
         self._is_marked()
-        return trim_folder(self.path, most_bytes)
+        return trim_folder(self.path, most_bytes, [] if refusals is None else refusals)
 
     def _folders(self, kernel: str | None, device: str | None, problem: Problem | None) -> list[str]:
         self._is_marked()
