@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tunewell.backends.c.reading import directive
 from tunewell.backends.protocol import Recipe
 from tunewell.core.values import Problem, describe, digest
 
@@ -48,11 +49,10 @@ def header(kernel: str, device: str, winners: Sequence[Winner]) -> str:
         if winner.solver is not None:
             lines.append(f"#define {prefix}_SOLVER_{_identifier(winner.solver)} 1")
         lines += winner.preamble
-        for macro, _, text in (each.partition("=") for each in winner.recipe.macros):
+        for define in winner.recipe.macros:
             # A macro with the name of a template's parameter would spoil the source.
-            lines.append(
-                f"#define {f'{prefix}_' * (macro in winner.recipe.templated)}{macro} {text}".rstrip()
-            )
+            is_templated = define.partition("=")[0] in winner.recipe.templated
+            lines.append(directive(f"{prefix}_" * is_templated + define))
         lines += _launch(f"{prefix}_LAUNCH", winner.recipe.launch)
     lines += [
         "#else",

@@ -149,4 +149,7 @@ def unroll_counts(code: str) -> set[str]:
 
 
 def directive(define: str) -> str:
-    return f"#define {define.replace('=', ' ', 1)}"
+    """`NAME=text` as a line that leaves the next line alone."""
+    line = f"#define {define.replace('=', ' ', 1)}".rstrip()
+    # A last backslash, or its trigraph, would join the next line on, and an open comment would swallow it.
+    return f"{line} /**/" if line.endswith(("\\", "??/")) or "/*" in line else line
