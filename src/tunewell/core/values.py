@@ -90,4 +90,4 @@ def printable(text: str) -> str:
 
 def describe(values: Mapping[str, Any]) -> str:
     """A config or a problem for people: `BLOCK=64, INNER=None`."""
-    return ", ".join(f"{name}={plain(value)}" for name, value in values.items()) or "(none)"
+    return printable(", ".join(f"{name}={plain(value)}" for name, value in values.items())) or "(none)"
