@@ -1,10 +1,10 @@
 """Find the fastest configuration of a compute kernel, remember it, and ship it."""
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING
 
 from tunewell.core.version import __version__
 
+TYPE_CHECKING = False  # Importing `typing` takes milliseconds, in which the command cannot yet catch Ctrl-C.
 if TYPE_CHECKING:
     from tunewell.backends.c.source import C
     from tunewell.backends.cuda.source import CUDA
