@@ -14,8 +14,9 @@ from tunewell.catalog.bundle import Bundle, pack
 from tunewell.catalog.bundling import choose
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of
-from tunewell.cli.common import DeviceOption, KernelOption, default_database, tell
+from tunewell.cli.common import DeviceOption, KernelOption, default_database, say, tell
 from tunewell.cli.transfer import MOST_LISTED, Inputs, counted_as
+from tunewell.core.access import bundle_refusal
 from tunewell.core.errors import Error
 from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
@@ -63,6 +64,9 @@ def bundle(
             raise Error(f"--from takes a home or a bundle, and {place} is neither. Check the path.")
     places = [*(include or ()), path, options.home]
     bundles = [Bundle(place) for place in places if kind_of(place) == "bundle"]
+    for source in bundles:
+        if refusal := bundle_refusal(source.path):  # The new bundle would vouch for its binaries.
+            raise Error(refusal)
     homes = [Home(place) for place in places if kind_of(place) == "folder"]
     at_hand = list(
         itertools.chain(*(each.binaries() for each in bundles), *(each.binaries for each in homes))
@@ -76,8 +80,11 @@ def bundle(
         output,
         pack(decisions, contents.measurements, [*contents.binaries, *support], selectors),
         durable=True,
+        is_code=True,
     )
     inputs.finish()
+    if contents.binaries and (refusal := bundle_refusal(output)):
+        tell(f"warning: {refusal}")
     for each in contents.without_binary[:MOST_LISTED]:
         tell(f"warning: no binary is at hand for {each.kernel}({describe(each.problem)}) on {each.device}.")
     if contents.without_binary:
@@ -87,7 +94,7 @@ def bundle(
             "that tuned it with --from."
         )
     binaries = f"{len(contents.binaries):,} {'binary' if len(contents.binaries) == 1 else 'binaries'}"
-    print(
+    say(
         f"Wrote {counted_as(len(decisions), 'decision')}, {binaries} and "
         f"{counted_as(len(selectors), 'selector')} to {output}."
     )

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tunewell.core.files import naming
 from tunewell.core.options import current_options
 from tunewell.core.values import printable
 
@@ -27,6 +28,8 @@ DeviceOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
+STANDARD_OUTPUT = "standard output"
+
 _MOST_ROWS_TO_FIT = 300
 
 
@@ -36,8 +39,20 @@ def default_database() -> Path:
     return options.store or options.home
 
 
+def say(*lines: str) -> None:
+    """Print a verb's output. Each is one line, whatever the names and values in it hold."""
+    with naming(STANDARD_OUTPUT):
+        print("\n".join(map(printable, lines)))
+
+
+def flush_output() -> None:
+    with naming(STANDARD_OUTPUT):
+        print(end="", flush=True)
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=dict))
+    with naming(STANDARD_OUTPUT):
+        print(json.dumps(value, indent=2, default=dict))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -55,11 +70,13 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         return
     widths = [max(len(row[at]) for row in (columns, *cells)) for at in range(len(columns))]
     for line in (columns, *cells):
-        print(
-            "  ".join(cell.ljust(min(width, 80)) for cell, width in zip(line, widths, strict=True)).rstrip()
-        )
+        say("  ".join(cell.ljust(min(width, 80)) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
-def tell(message: str) -> None:
-    """Say something beside the output, so that `--json` stays clean."""
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+def tell(message: str, *, quotes: bool = False) -> None:
+    """Say something beside the output, so that `--json` stays clean.
+
+    It is one line, unless it `quotes` another program. Then its further lines are marked, so that none can
+    pass for a message of ours.
+    """
+    print("\n  | ".join(map(printable, message.split("\n") if quotes else [message])), file=sys.stderr)

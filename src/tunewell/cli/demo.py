@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 import tunewell as tw
-from tunewell.cli.common import JsonOption, print_json, print_table, tell
+from tunewell.cli.common import JsonOption, print_json, print_table, say, tell
 from tunewell.cli.peaks import cpu_peaks
 from tunewell.core.device_lock import timing
 from tunewell.core.host import host_device
@@ -84,13 +84,13 @@ def demo(
         for name in times
     ]
     print_table(["", "GFLOP/s", "gain", "of roofline", "config"], rows)
-    print(f"It is {bound}-bound, and the result matches NumPy's.")
-    print(f"{counts['compiles']} compiles and {counts['trials']} trials, in {seconds:.1f} s.", end=" ")
-    print(
+    say(f"It is {bound}-bound, and the result matches NumPy's.")
+    outcome = (
         "Run it again: nothing is compiled or tried twice."
         if decision.origin == "tuned"
         else f"The winner is {decision.origin}."
     )
+    say(f"{counts['compiles']} compiles and {counts['trials']} trials, in {seconds:.1f} s. {outcome}")
 
 
 def _seconds(rivals: Mapping[str, Callable[[], object]]) -> dict[str, float]:

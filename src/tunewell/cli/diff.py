@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tunewell.catalog.comparing import Difference, compare
-from tunewell.cli.common import DeviceOption, JsonOption, KernelOption, print_json, print_table, tell
+from tunewell.cli.common import DeviceOption, JsonOption, KernelOption, print_json, print_table, say, tell
 from tunewell.cli.transfer import Inputs, counted_as
 from tunewell.core.records import StoredDecision
 from tunewell.core.values import describe
@@ -52,7 +52,7 @@ def diff(
             ],
         )
     else:
-        print("The decisions are the same.")
+        say("The decisions are the same.")
     for count, path in (removed, first), (added, second):
         if count:
             tell(f"{counted_as(count, 'measurement')} only in {path}.")

@@ -14,6 +14,7 @@ import numpy as np
 import typer
 
 import tunewell as tw
+from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database, open_store
 from tunewell.cli.common import JsonOption, print_json, print_table
 from tunewell.core.errors import Error, MissingExtra
@@ -101,7 +102,7 @@ def _writable(home: Path) -> str:
             f"{home} cannot be written ({error.strerror}). Set TUNEWELL_HOME to a folder that can."
         ) from None
     discard(probe)
-    return str(home)
+    return Home(home).binaries.refusal() or str(home)
 
 
 def _counted(database: Any) -> str:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table
+from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table, say
 from tunewell.core.errors import Error
-from tunewell.core.values import describe, printable
+from tunewell.core.values import describe
 from tunewell.formats.problems import parse_assignments
 from tunewell.runtime.arguments import request_for
 from tunewell.runtime.choosing import Chooser
@@ -61,12 +61,12 @@ def explain(
         ]
         print_json(answer | {"selectors": [{"path": path, "abstains": reason} for path, reason in silent]})
         return
-    print(printable(f"{request} on {request.device}, in mode {request.options.mode}"))
-    print(printable(remark))
+    say(f"{request} on {request.device}, in mode {request.options.mode}")
+    say(remark)
     for path, reason in silent:
-        print(printable(f"The selector {path} abstains: {reason}"))
+        say(f"The selector {path} abstains: {reason}")
     if misses:
-        print("\nNear misses:")
+        say("", "Near misses:")
         print_table(
             ["database", "config", "differs in"],
             [(each.path, describe(each.decision.config), "; ".join(each.differences)) for each in misses],

@@ -15,7 +15,7 @@ from tunewell.backends.gpu.program import GpuProgram
 from tunewell.backends.gpu.protocol import NoDevice
 from tunewell.backends.protocol import Compiled
 from tunewell.catalog.layers import Catalog
-from tunewell.cli.common import KernelArgument, tell
+from tunewell.cli.common import KernelArgument, say, tell
 from tunewell.cli.decisions import by_problem
 from tunewell.cli.transfer import counted_as
 from tunewell.core.device import Device, device_of_key, label_names
@@ -82,8 +82,8 @@ def export(
     if not winners:
         raise _nothing_stored(declaration, key)
     text = header(declaration.name, key, list(winners.values()))
-    write_whole(output, text.encode(), durable=True)
-    print(
+    write_whole(output, text.encode(errors="surrogateescape"), durable=True)
+    say(
         f"Wrote the {'winner' if len(winners) == 1 else 'winners'} of {counted_as(len(winners), 'problem')} "
         f"on {key} to {output}."
     )

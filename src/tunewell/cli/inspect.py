@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table
-from tunewell.core.values import printable
+from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table, say
 from tunewell.formats.problems import parse_assignments
 from tunewell.runtime import inspecting
 from tunewell.runtime.loading import load_kernel
@@ -37,12 +36,12 @@ def inspect(
         return
     # The long part comes first, so that the rest stays on the screen.
     lines = seen.assembly.expandtabs().splitlines() or ["The driver shows no assembly."]
-    print(*map(printable, lines), "", sep="\n")
+    say(*lines, "")
     print_table(
         ["resource", "amount"], [[name, _amount(name, each)] for name, each in seen.resources.items()]
     )
     if seen.reasons:
-        print()
+        say()
         effects = {True: "yes", False: "NO", None: "unknown"}
         print_table(
             ["hint", "value", "took effect", "why"],

@@ -1,22 +1,15 @@
-"""The command's entry point. Exit status: 0 done, 1 a finding, 2 wrong usage or unreadable input."""
+"""The command's entry point. Exit status: 0 done, 1 a finding, 2 wrong usage or unreadable input, 130 Ctrl-C.
 
-from __future__ import annotations
+Imports wait until Ctrl-C can be caught.
+"""
 
-import importlib
-import os
-import re
 import sys
-import warnings
-from collections.abc import Sequence
-from typing import Annotated, Any
 
-import typer
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
-from tunewell.cli.common import tell
-from tunewell.core.errors import Error, TuningError
-from tunewell.core.files import PARTIAL_SUFFIX
-from tunewell.core.notices import TunewellWarning
-from tunewell.core.version import __version__
+    import typer
 
 VERBS = (
     *("demo", "tune", "show", "explain", "inspect", "report", "doctor", "peaks"),
@@ -24,26 +17,36 @@ VERBS = (
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"tunewell {__version__}")
-        raise typer.Exit
+def main(arguments: "Sequence[str] | None" = None) -> None:
+    """Without `arguments` this process is the command, so its signals are ours to handle."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        import contextlib
+
+        from tunewell.cli import interrupts
+
+        if arguments is None:
+            interrupts.exit_at_once()
+        from tunewell.cli.reporting import reporting
+
+        verb = words[0] if words and words[0] in VERBS else None
+        with reporting(verb):
+            application = _application([verb] if verb else VERBS)  # Only the verb asked for is imported.
+            with interrupts.unwinding() if arguments is None else contextlib.nullcontext():
+                application(words, prog_name="tunewell")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Find the fastest configuration of a compute kernel, remember it, and ship it.
+def _application(verbs: "Sequence[str]") -> "typer.Typer":
+    import importlib
 
-    Start with `tunewell demo`. Options come from TUNEWELL_HOME, TUNEWELL_STORE and their like.
-    """
+    import typer
 
+    from tunewell.cli.root import root
 
-def _application(verbs: Sequence[str]) -> typer.Typer:
     application = typer.Typer(
-        callback=_root,
+        callback=root,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -53,38 +56,3 @@ def _application(verbs: Sequence[str]) -> typer.Typer:
     for verb in verbs:
         application.command(verb)(getattr(importlib.import_module(f"tunewell.cli.{verb}"), verb))
     return application
-
-
-def _show_warnings_plainly() -> None:
-    usual = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
-        if issubclass(category, TunewellWarning):
-            tell(f"warning: {message}")
-        else:
-            usual(message, category, *rest, **named)
-
-    warnings.showwarning = show
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    try:
-        with warnings.catch_warnings():
-            _show_warnings_plainly()
-            # Only the verb that was asked for is imported.
-            _application(words[:1] if words and words[0] in VERBS else VERBS)(words, prog_name="tunewell")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(0)
-    except OSError as error:
-        place = re.sub(rf"\.([^/]+)\.[0-9a-f]+{PARTIAL_SUFFIX}$", r"\1", str(error.filename))
-        tell(
-            f"error: {place}: {error.strerror}. Check the path, and its permissions."
-            if error.filename
-            else f"error: {error}"
-        )
-        sys.exit(2)
-    except Error as error:
-        tell(f"error: {error}")
-        sys.exit(1 if isinstance(error, TuningError) else 2)

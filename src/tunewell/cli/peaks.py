@@ -11,7 +11,7 @@ import tunewell as tw
 from tunewell.backends.c.support import cpu_probes
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.home import Home
-from tunewell.cli.common import JsonOption, print_json, print_table
+from tunewell.cli.common import JsonOption, print_json, print_table, say
 from tunewell.core.host import host_device
 from tunewell.core.options import current_options
 from tunewell.measure.peaks import PeakCache
@@ -44,7 +44,7 @@ def peaks(
     for each in found["bandwidth"]:
         size = f" ({each['bytes'] / 1024:,.0f} KiB)" if each["bytes"] else ""
         rows.append((each["level"] + size, f"{each['gb_per_s']:,.0f} GB/s"))
-    print(device)
+    say(device)
     print_table(["limit", "peak"], rows)
 
 

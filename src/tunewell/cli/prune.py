@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunewell.catalog import pruning
-from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database
+from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database, say
 from tunewell.cli.transfer import Inputs, amounts
 from tunewell.core.errors import Error
 from tunewell.core.options import parse_size
@@ -70,7 +70,7 @@ def prune(
             "--kernel or --device."
         )
     if database is None and not path.exists():
-        print(f"Nothing is stored in {path} yet.")
+        say(f"Nothing is stored in {path} yet.")
         return
 
     inputs = Inputs([])
@@ -89,12 +89,12 @@ def prune(
         )
 
     if rules and dry_run:
-        print(f"Would drop {amounts(*pruner.count(doomed))} from {path}.")
+        say(f"Would drop {amounts(*pruner.count(doomed))} from {path}.")
     elif rules:
-        print(f"Dropped {amounts(*pruner.drop(doomed))} from {path}.")
+        say(f"Dropped {amounts(*pruner.drop(doomed))} from {path}.")
     if most_bytes is not None:
         size = pruner.fit(most_bytes)
-        print(f"{path} now takes {size:,} bytes, and holds {amounts(*pruner.count())}.")
+        say(f"{path} now takes {size:,} bytes, and holds {amounts(*pruner.count())}.")
     inputs.finish()
 
 

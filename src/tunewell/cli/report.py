@@ -11,7 +11,7 @@ import typer
 
 from tunewell.catalog.reading import read_all
 from tunewell.catalog.view import selected
-from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database
+from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database, say
 from tunewell.cli.transfer import Inputs, amounts, counted_as
 from tunewell.core.errors import Error, FormatError
 from tunewell.core.files import write_whole
@@ -67,7 +67,7 @@ def report(
             remarks.append(f"{unread} of the database could not be read; `tunewell validate` says why.")
         written = page(survey, path.resolve().name, home=current_options().home, remarks=remarks)
     write_whole(Path(os.path.realpath(output)), written)
-    print(printable(f"Wrote a report on {amounts(survey.decisions, survey.measurements)} to {output}."))
+    say(f"Wrote a report on {amounts(survey.decisions, survey.measurements)} to {output}.")
 
 
 def _require_replaceable(output: Path) -> None:

@@ -16,6 +16,7 @@ from tunewell.cli.common import (
     default_database,
     print_json,
     print_table,
+    say,
     tell,
 )
 from tunewell.cli.decisions import as_object, by_problem, decision_table
@@ -55,9 +56,9 @@ def show(
     elif decisions:
         print_table(*decision_table(decisions))
     elif kernel or device:
-        print(f"No decision in {path} has that kernel and device.")
+        say(f"No decision in {path} has that kernel and device.")
     else:
-        print(f"There are no decisions in {path} yet. Call a kernel, or try `tunewell demo`.")
+        say(f"There are no decisions in {path} yet. Call a kernel, or try `tunewell demo`.")
 
 
 def _warn(fault: FormatError) -> None:
@@ -86,4 +87,4 @@ def _show_misses(given: Path | None, kernel: str | None, device: str | None, as_
         ]
         print_table(["kernel", "device", "problem", "times", "served", "module"], rows)
     else:
-        print(f"There are no misses in {path}.")
+        say(f"There are no misses in {path}.")

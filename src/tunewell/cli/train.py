@@ -20,6 +20,7 @@ from tunewell.cli.common import (
     default_database,
     print_json,
     print_table,
+    say,
     tell,
 )
 from tunewell.core.errors import Error, FormatError, NewerFormat
@@ -77,7 +78,8 @@ def train(
         print_json(rows)
     else:
         _print_scores(rows)
-    (tell if as_json else print)("\n".join(_remarks(rows, in_home=output is None)))
+    for remark in _remarks(rows, in_home=output is None):
+        (tell if as_json else say)(remark)
 
 
 def _examples(path: Path, kernel: str | None, device: str | None, only_one: bool) -> list[Examples]:
@@ -98,7 +100,7 @@ def _examples(path: Path, kernel: str | None, device: str | None, only_one: bool
         except TooLittleData as error:
             shortages.append(str(error))
     if not found:
-        raise Error("\n".join(shortages))
+        raise Error(" ".join(shortages))
     if only_one and len(found) > 1:
         names = ", ".join(examples.kernel or "(unnamed)" for examples in found)
         raise Error(
@@ -169,7 +171,7 @@ def _print_scores(rows: list[dict[str, Any]]) -> None:
         return [row["kernel"], row["device"], row["problems"], row["held_out"], *scores]
 
     print_table(["kernel", "device", "problems", "held out", *_RULES.values()], map(cells, rows))
-    print("\nScores are best time / picked time on held-out problems: geometric mean / 5th percentile.")
+    say("", "Scores are best time / picked time on held-out problems: geometric mean / 5th percentile.")
 
 
 def _remarks(rows: list[dict[str, Any]], in_home: bool) -> Iterator[str]:

@@ -15,7 +15,7 @@ from tunewell.cli.common import JsonOption, print_json, print_table, tell
 from tunewell.cli.decisions import as_object, decision_table
 from tunewell.core.errors import Error
 from tunewell.core.options import current_options, options
-from tunewell.core.values import Problem
+from tunewell.core.values import Problem, printable
 from tunewell.formats.problems import parse_assignments, read_problems
 from tunewell.runtime.arguments import device_for, request_for, require_tunable
 from tunewell.runtime.loading import load_kernels, namesake
@@ -119,7 +119,7 @@ def _missed(path: Path, kernels: Sequence[Tunable], has_modules: bool, outcomes:
     elif not (kernels or has_modules):
         raise Error(
             "Say which modules may be imported, with --module NAME. The misses come from: "
-            f"{', '.join(sorted({miss.module for miss in misses}))}."
+            f"{printable(', '.join(sorted({miss.module for miss in misses})))}."
         )
     elif not has_modules and all(miss.kernel != kernels[0].name for miss in misses):
         owners = ", ".join(sorted({f"{miss.kernel} (from {miss.module})" for miss in misses}))
@@ -130,10 +130,10 @@ def _missed(path: Path, kernels: Sequence[Tunable], has_modules: bool, outcomes:
                 require_tunable(kernel, miss.actual, miss.arguments)
                 yield Task(kernel, miss.actual, miss.arguments, miss.device)
             except Error as error:
-                outcomes.finished(0, Failure(f"A miss no longer fits {kernel.name}. {error}"))
+                outcomes.finished(0, Failure(printable(f"A miss no longer fits {kernel.name}. {error}")))
         elif has_modules:
             reason = f"No module given declares {miss.kernel}. The miss says that {miss.module} does"
-            outcomes.finished(0, Failure(f"{reason}: add it with --module."))
+            outcomes.finished(0, Failure(f"{printable(reason)}: add it with --module."))
 
 
 def _tune_here(tasks: Sequence[Task], again: bool, outcomes: _Outcomes) -> None:
@@ -144,7 +144,8 @@ def _tune_here(tasks: Sequence[Task], again: bool, outcomes: _Outcomes) -> None:
             try:
                 if device and device != (here := device_for(kernel, problem, layout)):
                     raise Error(
-                        f"{kernel.name} was missed on {device}, and this is {here}. Tune it on such a device."
+                        f"{kernel.name} was missed on {printable(device)}, and this is {here}. "
+                        "Tune it on such a device."
                     )
                 request = request_for(kernel, problem, layout)
                 (store := request.catalog.store).require_sound()
@@ -215,7 +216,7 @@ class _Outcomes(contextlib.ExitStack):
                 [*columns, "search"], [[*row, search] for row, search in zip(rows, searches, strict=True)]
             )
         for reason, _ in list(self._failures)[:_MOST_ERRORS_SHOWN]:
-            tell(f"error: {reason}")
+            tell(f"error: {reason}", quotes=True)
         if len(self._failures) > _MOST_ERRORS_SHOWN:
             tell(f"error: and {len(self._failures) - _MOST_ERRORS_SHOWN:,} more.")
 

@@ -10,10 +10,10 @@ from tunewell.cli.common import (
     KernelOption,
     default_database,
     print_json,
+    say,
     tell,
 )
 from tunewell.cli.transfer import amounts, counted_as
-from tunewell.core.values import printable
 from tunewell.store.memory import without_collection
 
 
@@ -43,8 +43,8 @@ def validate(
     elif found.faults:
         for fault in found.faults:
             tell(fault)
-        print(printable(f"{path} is not valid: {counted_as(len(found.faults), 'fault')}."))
+        say(f"{path} is not valid: {counted_as(len(found.faults), 'fault')}.")
     else:
-        print(printable(f"{path} is valid: {amounts(found.decisions, found.measurements)}."))
+        say(f"{path} is valid: {amounts(found.decisions, found.measurements)}.")
     if found.faults:
         raise typer.Exit(1)

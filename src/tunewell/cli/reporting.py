@@ -1,0 +1,60 @@
+"""Turns a verb's warnings and errors into plain messages and an exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from tunewell.cli.common import STANDARD_OUTPUT, flush_output, tell
+from tunewell.core.errors import Error, FormatError, TuningError
+from tunewell.core.notices import TunewellWarning
+
+# Their errors may quote a compiler. In any other, a line break can only have come from a name or a value.
+_BUILDING_VERBS = ("demo", "tune", "explain", "inspect", "peaks", "export")
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), " Make room there, or name another place."),
+    errno.EFBIG: " Raise the limit on file size (`ulimit -f`), or name another place.",
+    errno.EIO: " Check the disk, or name another place.",
+    errno.ESTALE: " Run this again.",
+    errno.ETIMEDOUT: " Run this again.",
+}
+
+
+@contextlib.contextmanager
+def reporting(verb: str | None) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            _show_warnings_plainly()
+            try:
+                yield
+            finally:
+                flush_output()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) or error.filename == STANDARD_OUTPUT:
+            # Or Python would try to write the rest once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            sys.exit(0)
+        remedy = _REMEDIES.get(error.errno or 0, " Check the path, and its permissions.")
+        tell(f"error: {error.filename}: {error.strerror}.{remedy}" if error.filename else f"error: {error}")
+        sys.exit(2)
+    except Error as error:
+        tell(f"error: {error}", quotes=verb in _BUILDING_VERBS and not isinstance(error, FormatError))
+        sys.exit(1 if isinstance(error, TuningError) else 2)
+
+
+def _show_warnings_plainly() -> None:
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if issubclass(category, TunewellWarning):
+            tell(f"warning: {message}")
+        else:
+            usual(message, category, *rest, **named)
+
+    warnings.showwarning = show
