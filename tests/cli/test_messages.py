@@ -91,6 +91,16 @@ def test_a_failed_write_of_the_output_says_so(tmp_path):
     assert ran.stderr.startswith("error: standard output: No space left on device.")
 
 
+def test_a_reader_that_has_gone_does_not_hide_a_finding(tmp_path):
+    paths = [written(tmp_path / f"{n}.json", [decided(block=n)]) for n in (1, 2)]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as gone:
+        command = [sys.executable, "-m", "tunewell", "diff", *paths]
+        ran = subprocess.run(command, stdout=gone, stderr=subprocess.PIPE)
+    assert (ran.returncode, ran.stderr) == (1, b"")
+
+
 PRESSING = """
 import atexit, os, runpy, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)

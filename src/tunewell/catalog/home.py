@@ -73,9 +73,9 @@ class Home:
                 stuck += size
             total -= size
         # Results are never given up to make room for a binary that could not be deleted.
-        return stuck + (
-            total if total <= most_bytes else fixed + store.trim(max(most_bytes - fixed, 0), refusals)
-        )
+        if total > most_bytes:
+            total = fixed + store.trim(max(most_bytes - fixed, 0), refusals)
+        return total + stuck
 
 
 def _walk(folder: str | Path) -> Iterator[tuple[str, os.stat_result]]:

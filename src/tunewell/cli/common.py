@@ -45,11 +45,6 @@ def say(*lines: str) -> None:
         print("\n".join(map(printable, lines)))
 
 
-def flush_output() -> None:
-    with naming(STANDARD_OUTPUT):
-        print(end="", flush=True)
-
-
 def print_json(value: Any) -> None:
     with naming(STANDARD_OUTPUT):
         print(json.dumps(value, indent=2, default=dict))

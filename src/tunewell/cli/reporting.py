@@ -10,8 +10,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from tunewell.cli.common import STANDARD_OUTPUT, flush_output, tell
+from tunewell.cli.common import STANDARD_OUTPUT, tell
 from tunewell.core.errors import Error, FormatError, TuningError
+from tunewell.core.files import naming
 from tunewell.core.notices import TunewellWarning
 
 # Their errors may quote a compiler. In any other, a line break can only have come from a name or a value.
@@ -33,19 +34,27 @@ def reporting(verb: str | None) -> Iterator[None]:
             try:
                 yield
             finally:
-                flush_output()
+                _flush_output()
+    except BrokenPipeError:
+        sys.exit(0)
     except OSError as error:
-        if isinstance(error, BrokenPipeError) or error.filename == STANDARD_OUTPUT:
-            # Or Python would try to write the rest once more as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            sys.exit(0)
         remedy = _REMEDIES.get(error.errno or 0, " Check the path, and its permissions.")
         tell(f"error: {error.filename}: {error.strerror}.{remedy}" if error.filename else f"error: {error}")
         sys.exit(2)
     except Error as error:
         tell(f"error: {error}", quotes=verb in _BUILDING_VERBS and not isinstance(error, FormatError))
         sys.exit(1 if isinstance(error, TuningError) else 2)
+
+
+def _flush_output() -> None:
+    """A reader that has gone away, as `head` does, leaves the exit status as it is."""
+    try:
+        with naming(STANDARD_OUTPUT):
+            print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python tries again as it exits.
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def _show_warnings_plainly() -> None:
