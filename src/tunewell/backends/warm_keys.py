@@ -8,7 +8,7 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class WarmKeys:
             f"return ({code.parts}) if {code.guard} else other(args, kwargs)",
         ]
         exec("\n ".join(lines), scope := code.scope | {"other": self._read_any})
-        return scope["key"]  # type: ignore[no-any-return]
+        return cast(_KeyReader, scope["key"])
 
     def _code_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KeyCode:
         # Positions past the last name belong to it: it is a `*args`.

@@ -14,7 +14,7 @@ from typing import IO
 from tunewell.catalog.open import SQLITE_SUFFIXES, is_folder_database, kind_of
 from tunewell.catalog.reading import foreign_format, read_all
 from tunewell.core.errors import Error, FormatError, did_you_mean
-from tunewell.core.files import partial_beside, write_whole
+from tunewell.core.files import make_folder, partial_beside, write_whole
 from tunewell.core.records import Measurement
 from tunewell.formats import compression, fused_moe, migraphx, tunableop
 from tunewell.formats.compression import compressing, pieces_of, uncompressed
@@ -66,7 +66,7 @@ class Output:
     def write(self, records: Iterable[Record]) -> None:
         path = Path(os.path.realpath(self.path))
         files = self._exported(records) if self.format in _EXPORTERS else None
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         if files and self._is_for_each_gpu:
             (data,) = files.values()
             self.copies = tunableop.names_for_each_gpu(path)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunewell.core.files import discard
+from tunewell.core.files import discard, make_folder
 from tunewell.core.forks import ForkSafeLock
 from tunewell.core.values import digest
 from tunewell.measure.isolation import Failed
@@ -65,10 +65,10 @@ class CrashLog(contextlib.ExitStack):
                 pass
 
     def _open(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self._folder)
         others = os.listdir(self._folder)
         path = self._folder / os.urandom(8).hex()
-        self.callback(os.close, file := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        self.callback(os.close, file := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o664))
         self.callback(_discard_own, path, os.getpid())
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         os.write(file, b" " * _NAME_LENGTH)

@@ -109,7 +109,9 @@ class Checker(contextlib.ExitStack):
         request, self.is_stuck = self._request, True
         self.close()
         if isinstance(cause, MemoryError):
-            warn_once(("starved", request.name), f"{no_room(request)} A config that needs no check runs.")
+            warn_once(
+                ("starved", request.name), f"{no_room(request, cause)} A config that needs no check runs."
+            )
         elif isinstance(cause, Error):
             warn_once(
                 ("unchecked", request.name),
@@ -266,10 +268,11 @@ class Checker(contextlib.ExitStack):
         )
 
 
-def no_room(request: Request) -> str:
+def no_room(request: Request, cause: MemoryError) -> str:
+    quoted = f" ({cause})" if str(cause) else ""
     return (
-        f"There is not enough memory to tune or check {request}, which needs copies of the arrays that it "
-        "writes. Mark inputs as such (`const`, or `outputs=`), or tune a smaller problem."
+        f"There is not enough memory to tune or check {request}{quoted}. That needs copies of the arrays "
+        "that it writes. Mark inputs as such (`const`, or `outputs=`), or tune a smaller problem."
     )
 
 

@@ -99,7 +99,7 @@ class Chooser:
                 warn_once(
                     ("unbuildable", request.name),
                     f"The stored config {describe(config)} of {request} no longer builds, so another is "
-                    f"used. {error}",
+                    f"used. {str(error).splitlines()[0] if str(error) else ''}",
                 )
             return None
         # A bundle's decision holds under another build only together with its binary.

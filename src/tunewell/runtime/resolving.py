@@ -77,7 +77,7 @@ class Resolution:
             with self._checker, self._pending():
                 return self._search(afresh=True)
         except MemoryError as error:
-            raise Error(no_room(self.request)) from error
+            raise Error(no_room(self.request, error)) from error
 
     def foresee(self) -> Offer | None:
         """What `choose` would answer, short of building, checking or noting anything, if it would."""

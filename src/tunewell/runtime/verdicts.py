@@ -75,7 +75,10 @@ def nothing_worked(request: Request, trials: Trials) -> Error | MemoryError:
             describe(request.domain.config(point))
         )
     if "starved" in causes:
-        return MemoryError(next(iter(causes["starved"])))
+        # It is logged, so it must not quote the caller's data.
+        return MemoryError(
+            next(each.reason for each in trials.unrecorded.values() if each.status == "starved")
+        )
     if causes.keys() == {"no_compiler"}:
         return with_bundles_in_mind(request, NoCompiler(next(iter(causes["no_compiler"]))))
     lines = [f"No config of {request} worked, of {len(failures)} tried."]

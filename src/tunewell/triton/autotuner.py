@@ -154,7 +154,7 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         declaration = Declaration(name, [member], False, own.callbacks, own.options, own.module)
         declaration.module = module
         declaration.standard = Standard(own.callbacks.reference, own.callbacks.check, is_borrowed=True)
-        vars(self).pop("_tunable", None)
+        self.__dict__.pop("_tunable", None)
         self._tunable = Launcher(declaration, self)
 
     def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:
