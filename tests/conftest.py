@@ -54,3 +54,18 @@ def spent():
         return last[name] - before
 
     return since
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """Fakes the clock that Python candidates are timed by. A candidate calls this with its milliseconds."""
+    monkeypatch.setattr(
+        "tunewell.measure.executors.clock", lambda: float(os.environ.get("FAKE_NANOSECONDS", 0))
+    )
+    monkeypatch.setenv("FAKE_NANOSECONDS", "0")
+    return _spend
+
+
+def _spend(milliseconds):
+    # In a closure or a global, the time would be part of the kernel's digest.
+    os.environ["FAKE_NANOSECONDS"] = str(float(os.environ["FAKE_NANOSECONDS"]) + 1e6 * milliseconds)

@@ -1,12 +1,15 @@
 import itertools
 import math
 import random
+import time
+import types
 
 import pytest
 from projects import finish, ones, statuses
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
+from tunewell.core import device_lock
 from tunewell.measure import executors
 from tunewell.measure.race import Race
 
@@ -118,3 +121,41 @@ def test_a_cheap_candidate_survives_a_first_look_in_a_very_slow_spell(monkeypatc
 def test_a_python_candidate_may_take_two_calls_to_warm_up(monkeypatch):
     clock = StubClock(monkeypatch, lambda value, _: 50 if value == 1 and clock.calls.count(1) <= 2 else value)
     assert clock.tune([10, 1]).config == {"V": 1}
+
+
+@pytest.mark.parametrize(
+    "speed",
+    [lambda call: 1 + (call > 40), lambda call: 2 - (call > 40), lambda call: 1 + call / 300],
+    ids=["slows down", "speeds up", "drifts"],
+)
+def test_stored_times_can_be_compared_however_the_clock_drifts(speed, spend):
+    costs, calls = [1.3, 1.1, 1.25, 1.0, 9.0, 1.2, 1.05, 1.15, 1.4], itertools.count()
+
+    def function(*, COST):
+        spend(COST * speed(next(calls)))
+
+    def make():
+        return tw.Kernel("k", tw.Python(function), space=tw.Space({"COST": costs}))
+
+    make().resolve()
+    decision = make().resolve()
+    assert (decision.origin, decision.config) == ("stored", {"COST": 1.0})
+    ratios = {each.config["COST"]: each.time_ms / decision.time_ms for each in decision.measurements}
+    assert ratios == pytest.approx({cost: cost for cost in costs}, rel=0.04)
+
+
+def test_waiting_for_the_device_does_not_use_up_seconds(spend, monkeypatch):
+    now, enter = [0.0], device_lock._Cores._enter
+
+    def after_a_long_wait(*args):
+        now[0] += 100
+        enter(*args)
+
+    monkeypatch.setattr(
+        device_lock, "time", types.SimpleNamespace(**vars(time) | {"monotonic": lambda: now[0]})
+    )
+    monkeypatch.setattr(device_lock._Cores, "_enter", after_a_long_wait)
+    kernel = tw.Kernel(
+        "k", tw.Python(lambda COST: spend(COST)), space=tw.Space({"COST": [9, 4, 1]}), seconds=3
+    )
+    assert kernel.resolve().config == {"COST": 1}

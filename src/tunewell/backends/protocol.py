@@ -57,9 +57,11 @@ class Watch(NamedTuple):
 
     exact: frozenset[str] = frozenset()  # Arguments whose values count, or whose shapes and strides do.
     # For each of the others: from its value or shape to a number for its kind of size and its bucket.
+    # It is negative for a shape with an axis of 1, whose strides must then tell its layout.
     kinds: Callable[[str], Mapping[Any, int]] | None = None
     bucketed: frozenset[str] = frozenset()
     sensitivity: Sensitivity = Sensitivity()
+    constrained: frozenset[str] = frozenset()  # Numbers whose kinds also tell which configs they allow.
 
     def aligned_to(self, alignment: int) -> Watch:
         return self._replace(sensitivity=self.sensitivity._replace(alignment=alignment))

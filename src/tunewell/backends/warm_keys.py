@@ -13,7 +13,15 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from tunewell.backends.protocol import Watch
-from tunewell.core.arrays import SCALARS, array_of, base_tensor, is_tensor, order_of, packed_step
+from tunewell.core.arrays import (
+    SCALARS,
+    array_of,
+    base_tensor,
+    full_order_of,
+    is_tensor,
+    order_of,
+    packed_step,
+)
 from tunewell.core.errors import Error
 from tunewell.core.forks import once
 from tunewell.core.nesting import arrays_in, is_stateless, visible_in
@@ -161,9 +169,9 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
     if name in watch.exact:
         parts += ["{0}.shape", strides]
     else:
-        parts += (
-            ["{1}[{0}.shape]"] if watch.kinds and (sensitivity.sees_extents or name in watch.bucketed) else []
-        )
+        if watch.kinds and (sensitivity.sees_extents or name in watch.bucketed):
+            parts.append("(kind := {1}[{0}.shape])")
+            is_plain = f"kind > 0 and {is_plain}"
         parts.append(f"{is_plain} or layout({{0}}.shape, {strides})")
     if sensitivity.alignment > 1:
         parts.append(f"{address} & {sensitivity.alignment - 1}")
@@ -172,7 +180,7 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
 
 @functools.lru_cache(MOST_ENTRIES)
 def _layout(shape: Sequence[int], strides: Sequence[int]) -> Hashable:
-    return order_of(shape, strides), packed_step(shape, strides)
+    return order_of(shape, strides), full_order_of(shape, strides), packed_step(shape, strides)
 
 
 def _other_array(value: object) -> Hashable:

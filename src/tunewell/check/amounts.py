@@ -112,7 +112,9 @@ class Amounts:
     def _is_undone(self, name: str, theirs: Any, ours: Any, is_lenient: bool) -> bool:
         """The candidate may instead have lost a mask, or changed values that the other kept on purpose."""
         call = self._call
-        if _is_asked_for(int(theirs.sum()), call) and not _is_asked_for(int(ours.sum()), call):
+        # Zeros that the trusted config wrote over zeros do not show, so it may have written up to `first_added`.
+        asked, count, first_added = _asked_for(call), int(theirs.sum()), int((ours & ~theirs).argmax())
+        if int(ours.sum()) not in asked and any(count <= each <= max(count, first_added) for each in asked):
             return False
         is_read = call.launching is None or name in call.launching.updated
         if is_lenient and not is_read and self._cases.is_seeded(name, self._case):
@@ -138,8 +140,8 @@ class Amounts:
         return found
 
 
-def _is_asked_for(amount: int, call: Call) -> bool:
-    """Whether so many elements are just what the call's sizes ask for: one of them, or a product of two."""
+def _asked_for(call: Call) -> set[int]:
+    """The numbers of elements that the call's sizes may ask for: one of them, or a product of two."""
     sizes = [int(each) for each in call.named.values() if isinstance(each, numbers.Integral)]
     sizes = [each for each in sizes if each > 1]
-    return amount in sizes or amount in map(math.prod, itertools.combinations(sizes, 2))
+    return {*sizes, *map(math.prod, itertools.combinations(sizes, 2))}

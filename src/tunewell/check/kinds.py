@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,25 +133,26 @@ def _facts(sizes: Sizes, own: tuple[int, ...]) -> Iterator[Fact]:
 class Kinds:
     """Numbers the kinds of size for the warm path, finely enough for every config that it has `learned`.
 
-    When a config brings new tiles, all kinds get new numbers, so the keys that gates hold stop matching.
+    `traits` give what else the answer depends on for an argument, such as its bucket. When a config brings
+    new tiles, all kinds get new numbers, so the keys that gates hold stop matching.
     """
 
-    def __init__(self, buckets: Mapping[str, Callable[[Any], Any]]) -> None:
-        self._serial = itertools.count()
+    def __init__(self, traits: Mapping[str, Sequence[Callable[[Any], Any]]]) -> None:
+        self._serial = itertools.count(1)
         self._tiles: frozenset[int] = frozenset()
         self._numbering = _Numbering(self._tiles, self._serial)
-        self._plain = _Memo(self, None)
-        self._bucketed = {name: _Memo(self, bucket) for name, bucket in buckets.items()}
+        self._plain = _Memo(self, ())
+        self._named = {name: _Memo(self, each) for name, each in traits.items()}
 
     def of(self, name: str) -> Mapping[Any, int]:
-        """From this argument's value, or its shape, to a number for its kind and its bucket."""
-        return self._bucketed.get(name, self._plain)
+        """From this argument's value, or its shape, to a number for its kind and its traits."""
+        return self._named.get(name, self._plain)
 
     def learn(self, config: Config) -> None:
         if not (tiles := _all_tiles(own_tiles(config))) <= self._tiles:
             self._tiles |= tiles
             self._numbering = _Numbering(self._tiles, self._serial)
-            for memo in self._plain, *self._bucketed.values():
+            for memo in self._plain, *self._named.values():
                 memo.clear()
 
 
@@ -179,22 +180,23 @@ class _Numbering(dict[Hashable, int]):
 class _Memo(dict[Any, int]):
     """A value that it has met costs no Python call."""
 
-    def __init__(self, kinds: Kinds, bucket: Callable[[Any], Any] | None) -> None:
-        self._kinds, self._bucket = kinds, bucket
+    def __init__(self, kinds: Kinds, traits: Sequence[Callable[[Any], Any]]) -> None:
+        self._kinds, self._traits = kinds, traits
 
     def __missing__(self, value: Any) -> int:
-        numbering = self._kinds._numbering
+        numbering, is_shape = self._kinds._numbering, isinstance(value, tuple)
         try:
-            bucket = (
-                self._bucket(tuple(value) if isinstance(value, tuple) else value) if self._bucket else None
-            )
+            traits = [trait(tuple(value) if is_shape else value) for trait in self._traits]
         except Exception:
             raise TypeError from None  # The slow path meets it again, and words the error.
+        number = numbering[
+            numbering.kind(value), *[tuple(each) if type(each) is list else each for each in traits]
+        ]
+        if is_shape and len(value) > 1 and 1 in value:
+            number = -number
         if len(self) >= MOST_ENTRIES:
             self.clear()
-        number = self[value] = numbering[
-            numbering.kind(value), tuple(bucket) if type(bucket) is list else bucket
-        ]
+        self[value] = number
         if numbering is not self._kinds._numbering:  # Another thread has learned a config meanwhile.
             self.pop(value, None)
         return number

@@ -106,6 +106,16 @@ def order_of(shape: Sequence[int], strides: Sequence[int]) -> str:
     return "F" if ranked == axes[::-1] else "-".join(map(str, ranked))
 
 
+def full_order_of(shape: Sequence[int], strides: Sequence[int]) -> str:
+    """As `order_of`, but an axis of 1 has the place that its stride gives it, as a larger batch would."""
+    if 0 in shape or math.prod(shape) == 1 or any(not stride for stride in strides):
+        return order_of(shape, strides)
+    axes = list(range(len(shape)))
+    # An axis of 1 has the stride of the one outside it.
+    ranked = sorted(axes, key=lambda axis: (-abs(strides[axis]), shape[axis] == 1))
+    return "C" if ranked == axes else "F" if ranked == axes[::-1] else "-".join(map(str, ranked))
+
+
 def packed_step(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The distance between elements if it is the same throughout, else 0. None for a single element."""
     axes = sorted((stride, length) for length, stride in zip(shape, strides, strict=True) if length > 1)

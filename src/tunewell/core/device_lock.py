@@ -31,6 +31,49 @@ _QUEUE = 1 << 20  # Where the bytes start that a waiter holds, so that newcomers
 _inside = contextvars.ContextVar[tuple[int, str | None]]("tunewell.device_lock", default=(0, None))
 
 
+class WorkClock:
+    """Seconds since it was made, less those in which a thread under it waited for a device."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._zero = self._stopped_at = time.monotonic()
+        self._waiters = 0
+
+    def __call__(self) -> float:
+        with self._lock:
+            return (self._stopped_at if self._waiters else time.monotonic()) - self._zero
+
+    def add_waiters(self, count: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._zero += now - self._stopped_at if self._waiters else 0
+            self._stopped_at, self._waiters = now, self._waiters + count
+
+
+_clock = contextvars.ContextVar[WorkClock | None]("tunewell.work_clock", default=None)
+
+
+@contextlib.contextmanager
+def work_clock() -> Iterator[WorkClock]:
+    """For this thread, and the threads that compile for it."""
+    token = _clock.set(clock := WorkClock())
+    try:
+        yield clock
+    finally:
+        _clock.reset(token)
+
+
+@contextlib.contextmanager
+def _waiting() -> Iterator[None]:
+    if clock := _clock.get():
+        clock.add_waiters(1)
+    try:
+        yield
+    finally:
+        if clock:
+            clock.add_waiters(-1)
+
+
 class _Cores:
     """Threads agree among themselves, and then one byte for each core is locked for the whole process.
 
@@ -52,11 +95,12 @@ class _Cores:
     def held(self, alone: bool) -> Iterator[None]:
         deadline = time.monotonic() + _PATIENCE
         with contextlib.ExitStack() as stack:
-            if self._queue.acquire(timeout=_PATIENCE):
-                try:
-                    self._enter(alone, deadline, stack)
-                finally:
-                    self._queue.release()
+            with _waiting():
+                if self._queue.acquire(timeout=_PATIENCE):
+                    try:
+                        self._enter(alone, deadline, stack)
+                    finally:
+                        self._queue.release()
             yield
 
     def _enter(self, alone: bool, deadline: float, stack: contextlib.ExitStack) -> None:

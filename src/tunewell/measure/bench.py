@@ -15,7 +15,7 @@ from tunewell.core.records import is_valid_time
 from tunewell.measure.crashes import CrashLog
 from tunewell.measure.executors import Candidate, Executor, InCaller, InWorker, Ran, is_out_of_memory
 from tunewell.measure.isolation import Failed, Overrun
-from tunewell.measure.race import CLEAR_LOSER, median
+from tunewell.measure.race import CLEAR_LOSER, median, spread_of
 from tunewell.measure.stage import Stage
 
 if TYPE_CHECKING:
@@ -41,12 +41,6 @@ class Timing(NamedTuple):
     time_ms: float
     spread_ms: float | None
     least_ms: float  # Noise only ever adds time, so this is what decides who gets another look.
-
-
-def timing_of(samples: list[float], least_ms: float = math.inf) -> Timing:
-    middle = median(samples)
-    spread = median([abs(each - middle) for each in samples]) if len(samples) > 1 else None
-    return Timing(middle, spread, min(least_ms, *samples))
 
 
 def _let_threads_settle() -> None:
@@ -152,7 +146,8 @@ class Bench(contextlib.ExitStack):
         if not samples:
             return None
         # The first run was timed by the host's clock, with warm caches.
-        timing = timing_of(samples, math.inf if self._launching else first_ms)
+        least_ms = min(math.inf if self._launching else first_ms, *samples)
+        timing = Timing(median(samples), spread_of(samples, median(samples)), least_ms)
         self._best_ms = min(self._best_ms, timing.least_ms)
         return timing
 

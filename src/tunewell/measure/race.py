@@ -5,6 +5,7 @@ A candidate is only ever compared with others in the same round, so a slow spell
 
 from __future__ import annotations
 
+import heapq
 import math
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,11 +20,21 @@ _MOST_FINALISTS = 128
 # After so many rounds: how far behind the leader a candidate may be, and how many go on.
 _CUTS = {1: (0.15, 24), 3: (0.08, 12), 6: (0.03, 6), 12: (0.015, 4), 24: (0.01, 3)}
 _MOST_ROUNDS = 48
+# A first look is corrected where so many finalists' around it show that the machine ran at another speed.
+_WITNESSES, _LEAST_DRIFT = 3, 0.1
 
 
 def median(values: Sequence[float]) -> float:
     ordered = sorted(values)
     return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
+def spread_of(samples: Sequence[float], time: float) -> float | None:
+    """The median distance of samples from their median, had that been `time`."""
+    if len(samples) < 2:
+        return None
+    middle = median(samples)
+    return time * median([abs(each / middle - 1) for each in samples])
 
 
 class Race(Generic[_Runner]):
@@ -49,14 +60,43 @@ class Race(Generic[_Runner]):
         shuffler = random.Random(0)
         while len(self.field) > 1 and len(self._rounds) < _MOST_ROUNDS and go_on(len(self._rounds)):
             times = dict(time_round(shuffler.sample(self.field, len(self.field))))
-            self._rounds.append(times)
-            for runner, time in times.items():
-                self.samples.setdefault(runner, []).append(time)
+            self.add_round(times)
             self.field = [runner for runner in self.field if runner in times]
             if self.field and (cut := _CUTS.get(len(self._rounds))):
                 self.field = self._cut(self._scores(), cut[0] + self._doubt(), cut[1])
                 if len(self._rounds) >= 6 and self._doubt() < NEAR_TIE / 2:
                     return
+
+    def add_round(self, times: Mapping[_Runner, float]) -> None:
+        self._rounds.append(dict(times))
+        for runner, time in times.items():
+            self.samples.setdefault(runner, []).append(time)
+
+    def comparable_times(self, winner: _Runner, first_times: Mapping[_Runner, float]) -> dict[_Runner, float]:
+        """What should stand in place of some `first_times`, which are in the order in which they were taken.
+
+        The finals give ratios to the winner, within rounds, and one that tied with it gets its time. The
+        first looks give the scale, so that a candidate which was not in the finals can be compared too.
+        """
+        relative = {winner: 1.0}
+        for runner, first in first_times.items():
+            ratios = [each[runner] / each[winner] for each in self._rounds if {runner, winner} <= each.keys()]
+            if ratios or (runner in self.field and first < first_times[winner]):
+                relative[runner] = max(median(ratios or [1.0]), 1.0)
+        # Each finalist's first look shows what the winner would have taken at that moment.
+        paces = {
+            at: first_times[each] / relative[each] for at, each in enumerate(first_times) if each in relative
+        }
+        scale = median(list(paces.values()))
+        if any(time < scale for runner, time in first_times.items() if runner not in relative):
+            scale = min(self._first.values())
+        times = {runner: scale * ratio for runner, ratio in relative.items()}
+        for at, (runner, first) in enumerate(first_times.items() if len(paces) >= _WITNESSES else ()):
+            if runner not in relative:
+                closest = heapq.nsmallest(_WITNESSES, paces, key=lambda other, at=at: abs(other - at))  # type: ignore[misc]
+                if abs(math.log(drift := median([paces[each] for each in closest]) / scale)) > _LEAST_DRIFT:
+                    times[runner] = max(first / drift, scale * (1 + WIDEST_TIE))
+        return times
 
     def winner(self) -> _Runner | None:
         if not self.field:

@@ -72,7 +72,7 @@ class Checker(contextlib.ExitStack):
         if (is_default and standard.against == "default" and not standard.is_lenient) or (
             standard.check is False and not member.program.compiles
         ):
-            return self._trust()
+            return self.trust()
         scope, sizes = request.scope(member, variant), request.sizes_to_check(member)
         finding = functools.partial(self._finding, offer, point, lookup, scope)
         # No digest sees all that a Python function runs, so its evidence counts once it has passed here.
@@ -84,14 +84,14 @@ class Checker(contextlib.ExitStack):
         found = finding(sizes)
         if found.verdict is Verdict.CHECK_FIRST or (found.verdict is Verdict.TRUSTED and is_unseen):
             if is_default and offer.origin == "default" and not self._has_refused:
-                return self._trust()  # Nobody has claimed that it is better than it was declared.
+                return self.trust()  # Nobody has claimed that it is better than it was declared.
             self._read_checks(lookup)
             found = finding(sizes)
         if found.verdict is Verdict.CHECK_FIRST or (found.verdict is Verdict.TRUSTED and is_unseen):
             found = self._checked(offer, point, lookup, found) or found
         if found.verdict is Verdict.TRUSTED:
             ordinary = _at_every_ordinary_alignment(sizes, member.program.sensitivity.alignment)
-            return self._trust(found.constant, ordinary == sizes or finding(ordinary) == found)
+            return self.trust(found.constant, ordinary == sizes or finding(ordinary) == found)
         self._has_refused |= found.verdict is Verdict.WRONG
         return None
 
@@ -139,9 +139,9 @@ class Checker(contextlib.ExitStack):
         on_host = frozenset(name for name in constant if name in arrays and arrays[name].place == HOST)
         return Doubt(on_host, expires or on_host != constant)
 
-    def _trust(self, constant: frozenset[str] = frozenset(), suits_any_alignment: bool = True) -> Trust:
+    def trust(self, constant: frozenset[str] = frozenset(), suits_any_alignment: bool = True) -> Trust:
         # A config that gave way may have done so for this alignment alone.
-        return Trust(constant, suits_any_alignment and not self._has_refused and not self.is_stuck)
+        return Trust(constant, suits_any_alignment and not self._has_refused)
 
     def _finding(self, offer: Offer, point: Point, lookup: Lookup, scope: str, sizes: Sizes) -> Finding:
         self._request.declaration.kinds.learn(self._request.domain.config(point))

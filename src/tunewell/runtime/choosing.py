@@ -75,7 +75,7 @@ class Chooser:
         for offer, point in itertools.islice(self.valid(offers), _MOST_FAILED_BUILDS):
             choice = self._built(offer, point)
             if choice and not self._checker.is_wrong(offer, point, choice.variant, self._lookup):
-                return choice._replace(trust=Trust(suits_any_alignment=False))
+                return choice._replace(trust=self._checker.trust())
         return None
 
     def _built(self, offer: Offer, point: Point) -> Choice | None:

@@ -103,7 +103,7 @@ class Declaration:
         self.name, self.members, self.has_rivals, self.callbacks = name, members, has_rivals, callbacks
         self.keying = members[0].keying
         self.standard = Standard(callbacks.reference, callbacks.check)
-        self.ledger, self.kinds = Ledger(), Kinds(self.keying.buckets)
+        self.ledger = Ledger()
         module = module or declaring_module()
         self.module = name_of_module(module)
         own = dict(options)
@@ -132,6 +132,21 @@ class Declaration:
         )
         return Sensitivity(max(alignments), any(extents), frozenset().union(*specialised), *map(any, flags))
 
+    @lazy
+    def _tests(self) -> dict[str, Callable[[Any], Any]]:
+        if not any(each.outline.constraints for each in self.members):
+            return {}
+        from tunewell.runtime.constraints import tests_by_argument
+
+        return tests_by_argument(each.outline for each in self.members)
+
+    @lazy
+    def kinds(self) -> Kinds:
+        traits = self.keying.buckets, self._tests
+        return Kinds(
+            {name: [each[name] for each in traits if name in each] for name in {*traits[0], *traits[1]}}
+        )
+
     def watch(self) -> Watch:
         """What the choice of a config depends on, before any constraint has been read."""
         sensitivity, keying = self.sensitivity, self.keying
@@ -139,7 +154,8 @@ class Declaration:
             frozenset() if sensitivity.reads_problem else keying.buckets.keys() - sensitivity.specialised
         )
         exact = sensitivity.specialised.union(keying.names) - bucketed
-        return Watch(exact, self.kinds.of, frozenset(bucketed), sensitivity)
+        constrained = frozenset(self._tests)
+        return Watch(exact, self.kinds.of, constrained.union(bucketed), sensitivity, constrained)
 
     @lazy
     def spellings(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tunewell.backends.protocol import Call
-from tunewell.core.arrays import SCALARS, is_tensor
+from tunewell.core.arrays import SCALARS, full_order_of, is_tensor
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.nesting import arrays_in
 from tunewell.core.values import Problem, plain
@@ -77,6 +77,18 @@ class Keying:
                 problem[f"{name}.dtype"] = " ".join(dtypes if is_listed else dict.fromkeys(dtypes))
         return problem | dict(call.modes)
 
+    def layouts(self, call: Call) -> dict[str, tuple[str, str]]:
+        """For each array whose axes of 1 leave its order open: the likely one, and the one in `actual`."""
+        arrays = {
+            name: call.arrays[name] for name in call.open if name not in self.names or name in self.buckets
+        }
+        likely = {
+            name: full_order_of(each.shape, each.strides) for name, each in arrays.items() if 1 in each.shape
+        }
+        return {
+            name: (order, arrays[name].order) for name, order in likely.items() if order != arrays[name].order
+        }
+
     def bucketed(self, actual: Problem) -> Problem:
         problem = dict(actual)
         for name, bucket in self.buckets.items():
@@ -91,6 +103,13 @@ class Keying:
             return stored(problem)
         except Error as error:
             raise ArgumentError(f"A `key` argument of {self._kernel} does not fit: {error}") from None
+
+
+def with_orders(problem: Problem, orders: Mapping[str, str]) -> Problem:
+    """As `Keying.actual` writes them: C order is left unsaid, unless the array is in the key."""
+    changed = problem | {f"{name}.order": order for name, order in orders.items()}
+    unsaid = {f"{name}.order" for name, order in orders.items() if order == "C" and name not in problem}
+    return {name: value for name, value in changed.items() if name not in unsaid}
 
 
 def stored(problem: Problem) -> Problem:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from tunewell.core.options import current_options
 from tunewell.core.records import sizes_in
 from tunewell.core.values import Config, Problem, canonical, describe, digest
 from tunewell.runtime.declaration import Declaration, Member
-from tunewell.runtime.problem import sizes_of, stored
+from tunewell.runtime.problem import sizes_of, stored, with_orders
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from tunewell.catalog.layers import Catalog
 
 _MOST_VARIANTS = 4096
+_MOST_LAYOUTS = 16
 
 
 class Request:
@@ -35,6 +38,7 @@ class Request:
         self.call = _as_one(self.calls, len(declaration.members))
         self.actual = declaration.keying.actual(self.call)
         self._settle()
+        self._take_a_known_layout()
 
     def _settle(self) -> None:
         self.problem = self.declaration.keying.bucketed(self.actual)
@@ -43,8 +47,31 @@ class Request:
         self.part = self.accelerator.part if self.accelerator else self.program.device()
         self.device = self.part.key
         self.read: set[str] = set()  # The names that constraints have looked at.
+        self._read_to_launch: set[str] = set()
         self._situations: dict[Member, Situation] = {}
         self._misfit = ""  # Why the first config that the device cannot launch was left out.
+
+    def read_exactly(self, tested: Collection[str]) -> set[str]:
+        """The arguments whose very values the domain depends on, where a gate has `tested` some."""
+        named = self.call.named
+        numbers = {name for name in tested if isinstance(named.get(name), int | float | np.number)}
+        return (self.read - numbers | self._read_to_launch) & named.keys()
+
+    def _take_a_known_layout(self) -> None:
+        """An array with an axis of 1 fits the order that its strides suggest, and the one without it."""
+        layouts = self.declaration.keying.layouts(self.call)
+        if not layouts or any(member.program.compiles for member in self.declaration.members):
+            return
+        choices = (dict(zip(layouts, each, strict=True)) for each in itertools.product(*layouts.values()))
+        actuals = [with_orders(self.actual, each) for each in itertools.islice(choices, _MOST_LAYOUTS)]
+        bucketed, layers = self.declaration.keying.bucketed, self.catalog.layers
+        known = (
+            each
+            for each in [*actuals, self.actual]
+            if any(layer.decisions(self.name, self.device, bucketed(each)) for layer in layers)
+        )
+        self.actual = next(known, actuals[0])
+        self.problem = bucketed(self.actual)
 
     def is_capturing(self) -> bool:
         return self.accelerator.is_capturing() if self.accelerator else self.program.is_capturing()
@@ -132,7 +159,8 @@ class Request:
             return whole
 
         def fits(config: Config) -> bool:
-            reason = misfit(config, call, self.read)
+            reason = misfit(config, call, self._read_to_launch)
+            self.read |= self._read_to_launch
             self._misfit = self._misfit or (f"With {describe(config)}: {reason}" if reason else "")
             return not reason
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import time
 from typing import Any, NamedTuple
 
 from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
 from tunewell.core.counters import counted
+from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import SOLVER, Point, Rivals
 from tunewell.core.records import Measurement, StoredDecision, latest, sizes_in, timestamp
 from tunewell.core.values import canonical, plain
 from tunewell.core.version import __version__
-from tunewell.measure.bench import timing_of
-from tunewell.measure.race import Race
+from tunewell.measure.bench import Timing
+from tunewell.measure.race import Race, spread_of
 from tunewell.runtime import verdicts
 from tunewell.runtime.choosing import Chooser
 from tunewell.runtime.idle_hints import warn_of_idle_hints
@@ -31,6 +31,7 @@ from tunewell.strategy.exhaustive import Exhaustive
 
 _SHARE_BEFORE_FINALS = 0.85  # of `seconds`
 _BATCHES_AT_ONCE = 8  # Where no result steers the next trial, long batches keep every core compiling.
+_SPARE_SECONDS = 0.02  # So much more timing is never worth saving.
 _MOST_REJECTED = 256
 _MOST_RUNNERS_UP = 32
 _SUGGESTED = {"predicted": 3}
@@ -79,9 +80,9 @@ class _Search:
         self, request: Request, lookup: Lookup, trials: Trials, progress: Progress, afresh: bool
     ) -> None:
         self._request, self._trials, self._progress = request, trials, progress
-        self._started, options = time.monotonic(), request.options
+        self._elapsed, options = trials.enter_context(work_clock()), request.options
         self._seconds = options.seconds or math.inf
-        trials.bench.seconds_left = lambda: self._started + self._seconds - time.monotonic()
+        trials.bench.seconds_left = lambda: self._seconds - self._elapsed()
         self._limit = Limit(request)
         self._stopped = ""
         self._strategy = strategy_for(
@@ -164,7 +165,7 @@ class _Search:
             if trials.is_compiled:
                 trials.save()
             if not isinstance(strategy, Exhaustive):
-                self._limit.measure_if_worthwhile(time.monotonic() - self._started)
+                self._limit.measure_if_worthwhile(self._elapsed())
         self._stopped = self._stopped or strategy.stopped or ""
 
     def _lead_with_default(self, batch: list[Point]) -> None:
@@ -178,7 +179,7 @@ class _Search:
     def _reason_to_stop(self) -> str | None:
         if not self._trials.least_ms:
             return None
-        if time.monotonic() - self._started > _SHARE_BEFORE_FINALS * self._seconds:
+        if self._elapsed() > _SHARE_BEFORE_FINALS * self._seconds:
             return f"reached the limit of {self._seconds:g} s"
         if self._request.options.budget != "all" and self._limit.is_reached(
             min(self._trials.least_ms.values())
@@ -217,31 +218,53 @@ class _Search:
     def _race(self, points: list[Point]) -> Point | None:
         """None if a failure has changed the field."""
         trials = self._trials
-        spare_ms = 1e3 * max(0.02, trials.seconds_measuring / 8)
+        spare_ms = 1e3 * max(_SPARE_SECONDS, trials.seconds_measuring / 8)
         race = Race({point: trials.least_ms[point] for point in points}, spare_ms)
         trials.verify(entrants := race.field)
         if not all(map(trials.has_passed, entrants)):
             return None
-        race.run(trials.time_round, functools.partial(self._has_time, time.monotonic()))
-        for point, samples in race.samples.items():
-            if trials.has_passed(point):
-                trials.record(point, timing_of(samples), stage="final")
-        for point, twin in trials.twins.items():
-            if twin in race.samples:
-                trials.copy_twin(point)
-        if race.winner() is None and all(map(trials.has_passed, entrants)):
-            return min(
+        race.run(trials.time_round, functools.partial(self._has_time, self._elapsed()))
+        if (winner := race.winner()) is None:
+            if not all(map(trials.has_passed, entrants)):
+                return None
+            winner = min(
                 entrants, key=trials.least_ms.__getitem__
             )  # The clock failed, so the first looks must do.
-        return race.winner()
+        self._compare_with_default(race, winner)
+        self._record_finals(race, winner)
+        return winner if trials.has_passed(winner) else None
+
+    def _compare_with_default(self, race: Race[Point], winner: Point) -> None:
+        """The gain is their ratio, which must not come from two moments at which the machine differed."""
+        trials = self._trials
+        default = trials.twins.get(self._request.default, self._request.default)
+        is_left_out = default != winner and default in trials.least_ms and default not in race.samples
+        if is_left_out and trials.has_passed(default) and not trials.bench.has_own_timer:
+            seconds = (trials.least_ms[default] + trials.least_ms[winner]) / 1e3
+            if (
+                seconds <= max(_SPARE_SECONDS, trials.seconds_measuring / 16)
+                and self._elapsed() + seconds < self._seconds
+            ):
+                race.add_round(trials.time_round([default, winner]))
+
+    def _record_finals(self, race: Race[Point], winner: Point) -> None:
+        trials = self._trials
+        first = {point: trials.results[point].time_ms or least for point, least in trials.least_ms.items()}
+        for point, time_ms in race.comparable_times(winner, first).items() if winner in first else ():
+            samples = race.samples.get(point, [])
+            if samples or time_ms != first[point]:
+                measured = Timing(time_ms, spread_of(samples, time_ms), trials.least_ms[point])
+                trials.record(point, measured, stage="final" if samples else "corrected")
+            for twin in [each for each, original in trials.twins.items() if original == point]:
+                trials.copy_twin(twin)
 
     def _has_time(self, started: float, rounds: int) -> bool:
         """The finals take about as long as the search's own timing, with more for the first rounds."""
         seconds, share = (30.0, 2.0) if rounds < 3 else (2.0, 1.0) if rounds < 6 else (0.25, 0.5)
         if self._trials.bench.has_own_timer:  # It repeats the kernel as its user sees fit.
             return False
-        now, allowed = time.monotonic(), max(seconds, share * self._trials.seconds_measuring)
-        return now - started < allowed and now - self._started < self._seconds
+        now, allowed = self._elapsed(), max(seconds, share * self._trials.seconds_measuring)
+        return now - started < allowed and now < self._seconds
 
     def decide(self, winner: Point, evidence: Evidence) -> StoredDecision:
         request, trials = self._request, self._trials

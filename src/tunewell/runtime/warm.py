@@ -62,7 +62,7 @@ class WarmPath:
             watch = watch.aligned_to(min(watch.sensitivity.alignment, ORDINARY_ALIGNMENT))
         if not answer.suits_any_alignment:
             watch = watch.aligned_to(request.declaration.sensitivity.alignment)
-        self._watch = watch._replace(exact=watch.exact | (request.read & request.call.named.keys()))
+        self._watch = watch._replace(exact=watch.exact | request.read_exactly(watch.constrained))
         return self._watch
 
     def _open(self, request: Request, watch: Watch) -> Callable[..., Any]:
