@@ -132,3 +132,15 @@ def test_a_factor_of_zero_or_one_hides_no_fault(first, spend):
     kernel(first, varied(), varied())
     kernel(3.0, x := varied(), y := np.zeros(40, np.float32))
     assert np.array_equal(y, 3 * x)
+
+
+@pytest.mark.parametrize("keeps_its_dict", [False, True])
+def test_a_reference_may_reuse_its_buffer(keeps_its_dict):
+    kept = {"y": np.empty(40, np.float32)}
+
+    def reference(n, x, y):
+        np.multiply(x, 2, out=kept["y"])
+        return kept if keeps_its_dict else dict(kept)
+
+    kernel = tw.Kernel("scale", tw.C(SCALE), space=tw.Space({"BUG": [0, 2]}), reference=reference)
+    assert statuses(kernel.resolve(40, *np.ones((2, 40), np.float32)), "BUG") == {0: "ok", 2: "wrong_result"}

@@ -112,7 +112,7 @@ class Amounts:
     def _is_undone(self, name: str, theirs: Any, ours: Any, is_lenient: bool) -> bool:
         """The candidate may instead have lost a mask, or changed values that the other kept on purpose."""
         call = self._call
-        # Zeros that the trusted config wrote over zeros do not show, so it may have written up to `first_added`.
+        # Zeros written over zeros do not show, so the trusted config may have written up to `first_added`.
         asked, count, first_added = _asked_for(call), int(theirs.sum()), int((ours & ~theirs).argmax())
         if int(ours.sum()) not in asked and any(count <= each <= max(count, first_added) for each in asked):
             return False

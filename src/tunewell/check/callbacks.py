@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from tunewell.check.cases import RETURN, ReferenceFailed
 from tunewell.check.standard import Reference
@@ -45,7 +48,19 @@ def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list
             raise Error(
                 f"The reference returned {name!r}, which is not an output. {did_you_mean(name, known)}"
             )
-    return answer
+    return dict(answer)  # If the reference keeps its own dict, its arrays then count as shared.
+
+
+def is_fresh(answer: Mapping[str, Any], name: str) -> bool:
+    """Whether only the answer holds this array, which then needs no copy. A reference may reuse a buffer."""
+    control = {name: object()}
+    is_unshared = sys.getrefcount(answer[name]) == sys.getrefcount(control[name])
+    return (
+        is_unshared
+        and type(answer[name]) is np.ndarray
+        and answer[name].flags.owndata
+        and answer[name].flags.c_contiguous
+    )
 
 
 def ask_check(check: Callable[..., object], config: Mapping[str, Any], arguments: Arguments) -> None:

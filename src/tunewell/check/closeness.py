@@ -48,12 +48,20 @@ class Limits(NamedTuple):
 
 
 class Numbers:
-    """A private copy of the right values of one array or number. `before` is what an output started as."""
+    """The right values of one array or number. `before` is what an output started as.
+
+    They are copied, unless `is_own` says that nobody else can change them.
+    """
 
     def __init__(
-        self, values: Values, dtype: str | None, precision: Precision, before: Values | None
+        self,
+        values: Values,
+        dtype: str | None,
+        precision: Precision,
+        before: Values | None,
+        is_own: bool = False,
     ) -> None:
-        self.values, self._precision = copy_of(values), precision
+        self.values, self._precision = values if is_own else copy_of(values), precision
         self.dtype = dtype or (precision.of_python_floats if values.dtype.kind in "fc" else str(values.dtype))
         self.size = math.prod(values.shape)
         self.changed, written = self.size, []

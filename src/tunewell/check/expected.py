@@ -41,6 +41,7 @@ class Expected:
         value: Any,
         precision: Precision,
         before: Any = None,
+        is_own: bool = False,
         depth: int = 0,
         met: set[int] | None = None,
     ) -> None:
@@ -51,7 +52,7 @@ class Expected:
         self._other: Any = _ANYTHING
         met = set() if met is None else met
         if (values := values_of(value)) is not None:
-            self.numbers = Numbers(values, dtype_of(value), precision, values_of(before))
+            self.numbers = Numbers(values, dtype_of(value), precision, values_of(before), is_own)
         elif (parts := _parts(value)) is None:
             self._other = value.copy() if isinstance(value, np.ndarray | set) else value
         elif id(value) not in met:  # One that holds itself is compared where it was first met.
@@ -59,7 +60,7 @@ class Expected:
             met.add(id(value))
             self._kept = value  # Or another object could get its id.
             self._parts = {
-                key: Expected(part, precision, earlier.get(key), depth + 1, met)
+                key: Expected(part, precision, earlier.get(key), False, depth + 1, met)
                 for key, part in parts.items()
             }
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tunewell.backends.protocol import Call
-from tunewell.check.callbacks import SMALL_INPUT, ask_check, ask_reference
+from tunewell.check.callbacks import SMALL_INPUT, ask_check, ask_reference, is_fresh
 from tunewell.check.cases import RETURN, Case, Cases, Untelling
 from tunewell.check.closeness import precision_of
 from tunewell.check.expected import Expected, Mismatch
@@ -89,7 +89,7 @@ class Judge:
         with self._results(candidate, Case({}, None, {})) as results:
             if self._standard.check is False:
                 return
-            expected = self._expected(results, self._outputs(), None)
+            expected = self._expected(results, None)
         self.trusted = candidate
         cases = self._learn(expected)
         if not self._compares:
@@ -222,16 +222,18 @@ class Judge:
     def _truth(self, contents: Any) -> dict[str, Expected]:
         if reference := self._standard.reference:
             answer = ask_reference(reference, self._bench, contents, list(self._call.named))
-            return self._expected(answer, answer, contents)
+            before, fresh = (
+                self._bench.stage.before(contents),
+                {name for name in answer if is_fresh(answer, name)},
+            )
+            return {
+                name: Expected(answer[name], self._precision, before.get(name), name in fresh)
+                for name in answer
+            }
         assert self.trusted is not None
         with self._results(self.trusted, Case({}, contents, {}), asks=False) as results:
-            return self._expected(results, self._outputs(), contents)
+            return self._expected(results, contents)
 
-    def _outputs(self) -> list[str]:
-        return [*self._bench.stage.outputs, RETURN]
-
-    def _expected(
-        self, results: Mapping[str, Any], names: Iterable[str], contents: Any
-    ) -> dict[str, Expected]:
-        before = self._bench.stage.before(contents)
+    def _expected(self, results: Mapping[str, Any], contents: Any) -> dict[str, Expected]:
+        before, names = self._bench.stage.before(contents), (*self._bench.stage.outputs, RETURN)
         return {name: Expected(results[name], self._precision, before.get(name)) for name in names}

@@ -108,5 +108,9 @@ def _repeat_into(target: Any, values: NDArray[Any]) -> None:
         whole = period.repeat(-(-count // len(values)))[:count].view(target.shape)
         distinct = tuple(slice(None if step else 1) for step in target.stride())  # It may be expanded.
         target[distinct].copy_(whole[distinct])
+    elif target.flags.c_contiguous:  # A large temporary would cost more than the filling does.
+        flat, cast, end = target.reshape(-1), values.astype(target.dtype), count - count % len(values)
+        flat[:end].reshape(-1, len(values))[...] = cast
+        flat[end:] = cast[: count - end]
     else:
         target[...] = np.resize(values.astype(target.dtype), target.shape)
