@@ -1,0 +1,1 @@
+"""Kernels with seeded bugs, and with right configs that only round differently, for checking.py."""
