@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import itertools
 import struct
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -28,6 +29,7 @@ from tunewell.core.nesting import arrays_in, is_stateless, visible_in
 from tunewell.core.options import SCOPE
 
 MOST_ENTRIES = 1 << 16
+_MOST_COMPARED = 4
 UNREADABLE = (TypeError, RuntimeError, Error)  # What reading or hashing a key raises if there is none.
 
 Reader = Callable[[Any], Hashable]
@@ -102,6 +104,8 @@ class WarmKeys:
             if callable(part := own or _part_for(value, name, watch)):
                 scope[f"read{at}"], part = part, f"read{at}({{0}})"
             parts += [part.format(f"x{at}", f"kinds{at}")] if part else []
+        if watch.kinds:
+            parts += _likenesses(names + list(kwargs), values, watch)
         if (
             watch.sensitivity.heeds_autocast
             and "torch" in sys.modules
@@ -154,6 +158,24 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
     if watch.kinds is None or is_stateless(value):
         return None
     return functools.partial(_contents, watch.kinds(name))
+
+
+def _likenesses(names: Sequence[str], values: Sequence[Any], watch: Watch) -> list[str]:
+    """Expressions for which integers are equal, and which arrays are one. Of many, it only counts them."""
+    integers = [
+        at for at, each in enumerate(values) if isinstance(each, int | np.integer) and type(each) is not bool
+    ]
+    arrays = [at for at, each in enumerate(values) if isinstance(each, np.ndarray) or is_tensor(each)]
+    parts = []
+    for group, test, spelling in (
+        (integers if any(names[at] not in watch.exact for at in integers) else [], "==", "x{}"),
+        (arrays, "is", "id(x{})"),
+    ):
+        if len(group) <= _MOST_COMPARED:
+            parts += [f"x{one} {test} x{other}" for one, other in itertools.combinations(group, 2)]
+        else:
+            parts.append(f"len({{{', '.join(map(spelling.format, group))}}})")
+    return parts
 
 
 def _array_part(array: Any, name: str, watch: Watch) -> str:

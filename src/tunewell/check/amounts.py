@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _UNLIKE = 1.2  # Amounts that are closer than this are an element or two dropped, and not another split.
+_MOST_SIZES, _MOST_FACTORS = 16, 4
 
 
 class _Writing(NamedTuple):
@@ -112,6 +113,8 @@ class Amounts:
     def _is_undone(self, name: str, theirs: Any, ours: Any, is_lenient: bool) -> bool:
         """The candidate may instead have lost a mask, or changed values that the other kept on purpose."""
         call = self._call
+        if name not in call.declared and not theirs.any():
+            return False  # For all that anyone has said, it is an input.
         # Zeros written over zeros do not show, so the trusted config may have written up to `first_added`.
         asked, count, first_added = _asked_for(call), int(theirs.sum()), int((ours & ~theirs).argmax())
         if int(ours.sum()) not in asked and any(count <= each <= max(count, first_added) for each in asked):
@@ -141,7 +144,7 @@ class Amounts:
 
 
 def _asked_for(call: Call) -> set[int]:
-    """The numbers of elements that the call's sizes may ask for: one of them, or a product of two."""
+    """The numbers of elements that the call's sizes may ask for: the product of a few of them."""
     sizes = [int(each) for each in call.named.values() if isinstance(each, numbers.Integral)]
-    sizes = [each for each in sizes if each > 1]
-    return {*sizes, *map(math.prod, itertools.combinations(sizes, 2))}
+    chosen = (itertools.combinations(sizes[:_MOST_SIZES], count) for count in range(1, _MOST_FACTORS + 1))
+    return set(map(math.prod, itertools.chain.from_iterable(chosen))) - {0}

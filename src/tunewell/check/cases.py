@@ -80,33 +80,41 @@ class Cases:
 
     def __init__(self, standard: Standard, call: Call, stage: Sandbox, truth: Truth, own: Case) -> None:
         self._standard, self._call, self._stage, self._truth, self.own = standard, call, stage, truth, own
+        # Signs make sums cancel, which a tolerance that the user chose may not allow for.
+        self.allows_signs = standard.allows_rounding and not callable(standard.check)
         is_named = standard.reference is not None
         self._written = {
             *call.declared,
             *(name for name in own.expected if is_named or own.changes(name)),
         }
         arrays = [each for each in stage.arrays if math.prod(each.data.shape)]
-        self._floats = [each for each in arrays if is_float(dtype_of(each.data))]
+        self.floats = [each for each in arrays if is_float(dtype_of(each.data))]
         self._poor = {
             each.key
-            for each in self._floats
+            for each in self.floats
             if seeding.is_poor(each.data) or (own.finite_share < 1 and not seeding.is_finite(each.data))
         }
-        self._inputs = [each for each in self._floats if each.name not in self._written]
+        self._inputs = [each for each in self.floats if each.name not in self._written]
+        self.integers = [
+            each for each in arrays if str(dtype_of(each.data)).startswith(("int", "uint", "bool"))
+        ]
         self._constant_integers = {
             each.name
-            for each in arrays
-            if each.name in call.arrays
-            and str(dtype_of(each.data)).startswith(("int", "uint", "bool"))
-            and math.prod(each.data.shape) > 1
-            and is_constant(each.data)
+            for each in self.integers
+            if each.name in call.arrays and math.prod(each.data.shape) > 1 and is_constant(each.data)
         }
         self.constant = self._constant_integers - self._written  # Inputs on which no case has varied data.
+        # A function that names no outputs may write any array, and the reference says nothing of these.
+        self.unnamed = [
+            each
+            for each in arrays
+            if each.name in call.arrays and each.name in stage.outputs and each.name not in self._written
+        ]
 
     @lazy
     def _has_good_data(self) -> bool:
         """Whether the caller's floats can show a fault without help."""
-        data = self._inputs or self._floats
+        data = self._inputs or self.floats
         return not data or any(each.key not in self._poor and math.prod(each.data.shape) > 2 for each in data)
 
     def for_everyone(self) -> list[Case]:
@@ -124,18 +132,31 @@ class Cases:
         """With other inputs, and then with other contents in the outputs too."""
         cases, base = [], self.own
         inputs = [each for each in self._inputs if each.key in self._poor]
-        if case := self._seeded(base, inputs, " on seeded inputs"):
-            case.is_optional = self._has_good_data or not self._follows_data(case, base)
+        if case := self.seeded_from(base, inputs, " on seeded inputs"):
+            self.as_optional(case, self._has_good_data or not self.follows_data(case, base))
             cases.append(base := case)
         outputs = [
-            each for each in self._floats if each.key not in base.fills and self._hides_faults(each, base)
+            each for each in self.floats if each.key not in base.fills and self._hides_faults(each, base)
         ]
-        if case := self._seeded(base, outputs, " when the output starts from other contents"):
-            case.is_optional = base.tells and not self._follows_data(case, base)
+        if case := self.seeded_from(base, outputs, " when the output starts from other contents"):
+            self.as_optional(case, base.tells and not self.follows_data(case, base))
             cases.append(case)
-        for case in cases if self._standard.against == "default" else ():
-            case.is_optional = False  # The default has passed it, by setting the standard.
         return cases
+
+    def as_optional(self, case: Case | None, is_optional: bool = True) -> Case | None:
+        if case:
+            # With no reference or `check`, the default has passed it by setting the standard.
+            case.is_optional = is_optional and self._standard.against != "default"
+        return case
+
+    def drop(self, case: Case) -> None:
+        """Raises `Untelling` if the others tell nothing."""
+        if case in self.seeded:
+            self.seeded.remove(case)
+            self.require_telling()
+
+    def is_poor(self, array: Held) -> bool:
+        return array.key in self._poor
 
     def richest(self) -> Case:
         return [self.own, *self.seeded][-1]
@@ -158,24 +179,24 @@ class Cases:
 
     def nudged(self, case: Case, number: int, share: float | None = None) -> Case | None:
         """`case` with all its floats moved a little, in another way for each `number`."""
-        fills = {each.key: seeding.nudged(f"{at} {number}", share) for at, each in enumerate(self._floats)}
-        return self._kept(case, f"nudged {number} {share}", lambda: self._made(case, fills, case.cause))
+        fills = {each.key: seeding.nudged(f"{at} {number}", share) for at, each in enumerate(self.floats)}
+        return self._kept(case, f"nudged {number} {share}", lambda: self.made(case, fills, case.cause))
 
     def coarse(self, case: Case) -> Case | None:
         """`case` with floats that bfloat16 holds exactly. Masks and cleared outputs stay as they are."""
-        arrays = [each for each in self._floats if each.key not in self._poor or each.key in case.fills]
-        return self._kept(case, "coarse", lambda: self._seeded(case, arrays, case.cause, is_coarse=True))
+        arrays = [each for each in self.floats if each.key not in self._poor or each.key in case.fills]
+        return self._kept(case, "coarse", lambda: self.seeded_from(case, arrays, case.cause, is_coarse=True))
 
     def with_outputs_negated(self, case: Case) -> Case | None:
         fills = {
             each.key: seeding.negated
-            for each in self._floats
+            for each in self.floats
             if each.name in self._written and each.key in case.fills
         }
-        return self._kept(case, "negated", lambda: self._made(case, fills, case.cause)) if fills else None
+        return self._kept(case, "negated", lambda: self.made(case, fills, case.cause)) if fills else None
 
     def is_seeded(self, name: str, case: Case) -> bool:
-        return any(each.name == name and each.key in case.fills for each in self._floats)
+        return any(each.name == name and each.key in case.fills for each in self.floats)
 
     def before(self, case: Case) -> dict[str, Any]:
         return self._stage.before(case.contents)
@@ -190,20 +211,17 @@ class Cases:
             return False
         return output.key in self._poor or any(leaf.changed < leaf.size for leaf in expected.leaves())
 
-    def _follows_data(self, case: Case, base: Case) -> bool:
+    def follows_data(self, case: Case, base: Case) -> bool:
         """Whether the reference heeded what was seeded. It may ignore an output, or hold a fixed answer."""
         pairs = zip(case.leaves(), base.leaves(), strict=False)
         return self._standard.reference is not None and any(
             new.size != old.size or new.first_wrong(old.values, old.dtype) is not None for new, old in pairs
         )
 
-    def _seeded(self, base: Case, arrays: list[Held], cause: str, is_coarse: bool = False) -> Case | None:
-        """Signs show more faults, but a kernel may take only positive numbers.
-
-        They also make sums cancel, which a tolerance that the user chose may not allow for.
-        """
-        best, has_slack = None, self._standard.allows_rounding and not callable(self._standard.check)
-        for is_signed in ((True, False) if has_slack else (False,)) if arrays else ():
+    def seeded_from(self, base: Case, arrays: list[Held], cause: str, is_coarse: bool = False) -> Case | None:
+        """Signs show more faults, but a kernel may take only positive numbers."""
+        best = None
+        for is_signed in ((True, False) if self.allows_signs else (False,)) if arrays else ():
             fills = {
                 each.key: seeding.seeded(
                     f"{self._floats_at[each.key]}",
@@ -214,7 +232,7 @@ class Cases:
                 for each in arrays
             }
             try:
-                case = self._made(base, fills, cause)
+                case = self.made(base, fills, cause)
             except MemoryError:
                 if not base.tells:
                     raise
@@ -228,9 +246,9 @@ class Cases:
 
     @lazy
     def _floats_at(self) -> dict[int, int]:
-        return {each.key: at for at, each in enumerate(self._floats)}
+        return {each.key: at for at, each in enumerate(self.floats)}
 
-    def _made(self, base: Case, more: Mapping[int, Fill], cause: str) -> Case | None:
+    def made(self, base: Case, more: Mapping[int, Fill], cause: str) -> Case | None:
         """None if what sets the standard refuses such data."""
         fills = {**base.fills, **{key: (*base.fills.get(key, ()), fill) for key, fill in more.items()}}
         with memory_errors(), np.errstate(all="ignore"):
@@ -245,7 +263,7 @@ class Cases:
     def _kept(self, case: Case, name: str, make: Callable[[], Case | None]) -> Case | None:
         if name in case.derived:
             return case.derived[name]
-        made = make() if self._floats else None
+        made = make() if self.floats else None
         if sum(each.data.nbytes for each in self._stage.arrays) <= _MOST_KEPT_BYTES:
             case.derived[name] = made
         return made

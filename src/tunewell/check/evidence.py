@@ -13,6 +13,7 @@ from tunewell.core.values import Config, canonical
 # A config is tried on each new mix of sizes until it has failed this often. Then all that is like a failure
 # is avoided, since the mixes of several sizes could be thousands.
 _MOST_FAILURES = 12
+IS_ZERO = " = 0"
 
 
 class Evidence(NamedTuple):
@@ -23,7 +24,8 @@ class Evidence(NamedTuple):
     sizes: Sizes
     passed: bool
     taken: str
-    constant: Sequence[str] = ()  # Arrays that held one value throughout, and could not be seeded.
+    # It holds only while these arrays are constant, as they were. A name may end in `IS_ZERO`.
+    constant: Sequence[str] = ()
 
     def as_note(self, winner: Config) -> dict[str, Any]:
         """For a decision. A note that names no config is about the winner."""

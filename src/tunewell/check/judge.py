@@ -9,15 +9,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from tunewell.backends.protocol import Call
+from tunewell.check import seeding
 from tunewell.check.callbacks import SMALL_INPUT, ask_check, ask_reference, is_fresh
 from tunewell.check.cases import RETURN, Case, Cases, Untelling
 from tunewell.check.closeness import precision_of
+from tunewell.check.evidence import IS_ZERO
 from tunewell.check.expected import Expected, Mismatch
+from tunewell.check.extras import extra_cases, with_accumulators_seeded
 from tunewell.check.standard import Standard
-from tunewell.check.values import dtype_of
+from tunewell.check.values import dtype_of, is_constant, is_float
 from tunewell.measure.bench import Bench, memory_errors
 from tunewell.measure.executors import Candidate
 from tunewell.measure.isolation import DeviceSpoilt, Failed
+from tunewell.measure.sandbox import Held
 
 
 class Peers(Protocol):
@@ -39,6 +43,7 @@ class Judge:
         self._compares = standard.against in ("reference", "default")
         self._cases: Cases | None = None
         self._has_asked_peers = False
+        self._cleared: list[str] = []
         # With no reference, the first candidate that runs sets the standard, until another does more work.
         self.trusted: Candidate | None = None
         if standard.reference:
@@ -51,8 +56,9 @@ class Judge:
 
     @property
     def constant(self) -> list[str]:
-        """The arrays on which the check says nothing about data that varies."""
-        return sorted(self._cases.constant & self._call.arrays.keys()) if self._cases else []
+        """What the arrays of a call must be for the last confirmation to hold, as `values.holds` reads it."""
+        constant = self._cases.constant & self._call.arrays.keys() if self._cases else ()
+        return sorted([*constant, *(name + IS_ZERO for name in self._cleared)])
 
     def look(self, candidate: Candidate) -> None:
         """What every candidate must pass."""
@@ -71,10 +77,52 @@ class Judge:
                 return
             if self._standard.is_lenient and self._leaves_unwritten():
                 self._ask_peers()
-            done = self._cases.for_everyone()
-            self._examine(
-                candidate, [each for each in self._cases.seeded if each not in done] or done[-1:] * again
-            )
+            cases, done = self._cases, self._cases.for_everyone()
+            more = [each for each in cases.seeded if each not in done]
+            if not (candidate is self.trusted and self._standard.is_lenient):
+                more += extra_cases(cases, self._call, candidate.remote is not None)
+            self._examine(candidate, more or done[-1:] * again)
+            self._cleared = self._needing_zeros(candidate) if self._call.accumulated else []
+            if self._standard.reference and cases.unnamed:
+                self._require_inputs_kept(candidate)
+
+    def _needing_zeros(self, candidate: Candidate) -> list[str]:
+        """Outputs that it adds to where the default overwrites them, as a right split sum does."""
+        assert self._cases is not None
+        case, names = with_accumulators_seeded(self._cases, self._call)
+        if case is None or candidate is self.trusted:
+            return []
+        try:
+            self._examine_on(candidate, case)
+        except Failed:
+            return [] if self._default_fails(candidate, case) else names
+        return []
+
+    def _require_inputs_kept(self, candidate: Candidate) -> None:
+        """An array that the reference reads is no scratch space, unless the default uses it so too."""
+        cases = self._cases
+        assert cases is not None
+
+        def changed_by(each: Candidate) -> list[Held]:
+            before = cases.before(case)
+            with self._results(each, case, asks=False) as results:
+                return [
+                    array
+                    for array in cases.unnamed
+                    if Expected(before[array.name], self._precision).mismatch(results[array.name], "")
+                ]
+
+        case = cases.richest()
+        if (changed := changed_by(candidate)) and (default := self._peers.default()):
+            allowed = {each.name for each in changed_by(default)}
+            for array in (each for each in changed if each.name not in allowed):
+                if is_float(dtype_of(array.data)):
+                    other = cases.made(case, {array.key: seeding.nudged("", 0.5)}, "")
+                    is_read = other is None or cases.follows_data(other, case)
+                else:
+                    is_read = not is_constant(array.data)
+                if is_read:
+                    raise Failed("wrong_result", f"it changes the input {array.name}")
 
     def passes_shifted(self, candidate: Candidate, shift: int) -> bool:
         """Whether a compiled candidate is also right with every array moved by so many bytes."""
@@ -121,8 +169,7 @@ class Judge:
                 raise
             except Failed as failure:
                 if failure.status != "starved" and case.is_optional and self._default_fails(candidate, case):
-                    self._cases.seeded.remove(case)
-                    self._cases.require_telling()
+                    self._cases.drop(case)
                 elif not isinstance(failure.__cause__, Mismatch) or not self._is_excused(candidate):
                     raise
                 else:

@@ -31,6 +31,7 @@ Fact = Hashable
 ALIGNMENT = ".alignment"
 _HIDDEN_TILES = (2, 4, 8, 16, 32, 64, 128, 256)  # A source may have tiles that are no parameters.
 _LARGEST_DIVISOR = 1024
+_SMALL = 1 << 14  # In a larger sum, a few missing terms can be within the tolerance.
 _VECTOR = 8  # Stands for the tile of a config that has none.
 _NO_TILES = ("num_warps", "num_stages", "num_ctas", "maxnreg", "alternative")
 _MOST_TILES = 12
@@ -79,6 +80,10 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
                     note_size(name, each)
                 elif array := tensor_array(each) if is_tensor(each) else array_of(each, name):
                     note_array(name, array)
+    first_at: dict[int, str] = {}
+    for name, array in call.arrays.items():
+        if array.size and (first := first_at.setdefault(array.address, name)) != name:
+            traits.append([name, "is", first])
     for axis, extent in enumerate(call.grid):
         note_size(f"(grid)[{axis}]", extent)
     return Situation([*traits, problem.get(AUTOCAST)], sizes)
@@ -122,8 +127,14 @@ def _facts(sizes: Sizes, own: tuple[int, ...]) -> Iterator[Fact]:
     for name in counts:
         for value in sizes[name]:
             yield name, "divisor", math.gcd(value, _LARGEST_DIVISOR), value < 0, value < max(own, default=0)
+            yield from [(name, "small")] if value < _SMALL else ()
+            yield from ((name, "over two of", tile) for tile in own if value > 2 * tile)
             for tile in tiles:
                 yield name, tile, value < tile, value == tile, value % tile == 0
+    # Equal sizes hide the use of one for the other. They may be two integers, or two axes of one array.
+    for one, other in itertools.combinations(counts, 2):
+        if one.rpartition("[")[0] == other.rpartition("[")[0] and sizes[one] != sizes[other]:
+            yield "unequal", one, other
     # The corner where two remainders meet often has code of its own.
     for tile in own or [_VECTOR]:
         ragged = [name for name in counts if any(value % tile for value in sizes[name])]
@@ -140,7 +151,8 @@ class Kinds:
     def __init__(self, traits: Mapping[str, Sequence[Callable[[Any], Any]]]) -> None:
         self._serial = itertools.count(1)
         self._tiles: frozenset[int] = frozenset()
-        self._numbering = _Numbering(self._tiles, self._serial)
+        self._own: frozenset[int] = frozenset()
+        self._numbering = _Numbering(self._tiles, self._own, self._serial)
         self._plain = _Memo(self, ())
         self._named = {name: _Memo(self, each) for name, each in traits.items()}
 
@@ -149,24 +161,27 @@ class Kinds:
         return self._named.get(name, self._plain)
 
     def learn(self, config: Config) -> None:
-        if not (tiles := _all_tiles(own_tiles(config))) <= self._tiles:
-            self._tiles |= tiles
-            self._numbering = _Numbering(self._tiles, self._serial)
+        tiles = _all_tiles(own := own_tiles(config))
+        if not (tiles <= self._tiles and self._own.issuperset(own)):
+            self._tiles, self._own = self._tiles | tiles, self._own.union(own)
+            self._numbering = _Numbering(self._tiles, self._own, self._serial)
             for memo in self._plain, *self._named.values():
                 memo.clear()
 
 
 class _Numbering(dict[Hashable, int]):
-    def __init__(self, tiles: Collection[int], serial: Iterator[int]) -> None:
+    def __init__(self, tiles: Collection[int], own: Collection[int], serial: Iterator[int]) -> None:
         self._modulus = math.lcm(_LARGEST_DIVISOR, *tiles)
-        self._edges = sorted({0, 1, *tiles, *(tile + 1 for tile in tiles)})
+        self._edges = sorted(
+            {0, 1, _SMALL, *tiles, *(tile + 1 for tile in tiles), *(2 * tile + 1 for tile in own)}
+        )
         self._serial = serial
 
     def kind(self, value: Any) -> Hashable:
         if type(value) is int:
             return math.gcd(value, self._modulus), bisect.bisect(self._edges, value)
         if isinstance(value, tuple):
-            return tuple(map(self.kind, value))
+            return *map(self.kind, value), *map(value.index, value)
         if isinstance(value, int | float | np.number | np.bool_):
             return self.kind(int(value)) if float(value).is_integer() else None
         return value  # type: ignore[no-any-return]

@@ -29,6 +29,8 @@ _MOST_NUDGES = 8
 _REACH = 5.0  # Times the furthest that nudges have moved the right result.
 _HOPELESS = 20.0  # Times that reach, after two nudges.
 _SPREADS = 3.0  # How far from zero the mean of a noisy error may be.
+# TF32 cuts bits off, which always errs towards zero. So an error with some noise may have a small bias too.
+_BIAS_IN_SPREADS, _BIAS_IN_MOVES = 20.0, 2.0
 
 
 class Errors(NamedTuple):
@@ -55,26 +57,28 @@ def errors_in(case: Case, results: Mapping[str, Any]) -> list[Errors] | None:
 
 
 def is_rounding(cases: Cases, case: Case, errors: list[Errors], run: Run) -> bool:
-    if not _are_within_reach(cases, case, errors):
+    if (moves := _moves_that_explain(cases, case, errors)) is None:
         return False
     coarse = cases.coarse(case)
     if coarse is None or coarse.finite_share < case.finite_share:
-        return _are_noise(cases, case, errors, run)
+        return _are_noise(cases, case, errors, moves, run)
     with run(coarse) as results:
         left = errors_in(coarse, results)
     if not left:
         return left is not None
-    return _are_within_reach(cases, coarse, left) and _are_noise(cases, coarse, left, run)
+    moves = _moves_that_explain(cases, coarse, left)
+    return moves is not None and _are_noise(cases, coarse, left, moves, run)
 
 
-def _are_within_reach(cases: Cases, case: Case, errors: list[Errors]) -> bool:
+def _moves_that_explain(cases: Cases, case: Case, errors: list[Errors]) -> list[NDArray[Any]] | None:
+    """How far nudges move the right result where the errors are. None if that is far less than they are."""
     moves = [np.zeros(len(each.places)) for each in errors]
     for number in range(_MOST_NUDGES):
         if (nudged := cases.nudged(case, number)) is None:
-            return False
+            return None
         leaves, worst = list(nudged.leaves()), 0.0
         if [each.size for each in leaves] != [each.size for each in case.leaves()]:
-            return False
+            return None
         for each, moved in zip(errors, moves, strict=True):
             np.fmax(moved, abs(_at(leaves[each.leaf].values, each.places) - each.want), out=moved)
             # An element that happens not to have moved yet is as sensitive as the others are.
@@ -82,10 +86,10 @@ def _are_within_reach(cases: Cases, case: Case, errors: list[Errors]) -> bool:
             worst = max(worst, float((abs(each.error) / reach).max()))
         if worst <= 1 or (number and worst > _HOPELESS and all(map(np.any, moves))):
             break
-    return worst <= 1
+    return [np.maximum(each, np.median(each)) for each in moves] if worst <= 1 else None
 
 
-def _are_noise(cases: Cases, case: Case, errors: list[Errors], run: Run) -> bool:
+def _are_noise(cases: Cases, case: Case, errors: list[Errors], moves: list[NDArray[Any]], run: Run) -> bool:
     histories = [[each.error] for each in errors]
     cleared = [np.zeros(len(each.places), bool) for each in errors]
     for number in range(_MOST_NUDGES):
@@ -97,9 +101,11 @@ def _are_noise(cases: Cases, case: Case, errors: list[Errors], run: Run) -> bool
                 again = [_errors(each.leaf, pairs[each.leaf], each.places) for each in errors]
             except (Mismatch, IndexError):
                 return False
-        for each, history, is_cleared in zip(again, histories, cleared, strict=True):
+        for each, history, is_cleared, moved in zip(again, histories, cleared, moves, strict=True):
             history.append(each.error)
-            is_cleared |= abs(np.mean(history, 0)) <= each.allowed + _SPREADS * np.std(history, 0)
+            spread = np.std(history, 0)
+            bias = np.minimum(_BIAS_IN_SPREADS * spread, _BIAS_IN_MOVES * moved)
+            is_cleared |= abs(np.mean(history, 0)) <= each.allowed + _SPREADS * spread + bias
         if all(map(np.all, cleared)):
             return True
     return False

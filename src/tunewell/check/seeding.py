@@ -24,17 +24,21 @@ Fill = Callable[[Any], None]
 _PERIOD = 10007  # Repeating a prime number of values is quick, and lines up with no axis.
 _SAMPLED = 512
 _MOSTLY = 0.9
+_LEAST_PADDING = 8  # So many equal values at the end are padding, which hides a dropped tail.
 _BFLOAT16_STEPS = 128  # Between 1 and 2.
 
 
 def is_poor(array: Any) -> bool:
-    """Whether a float array is not finite, or so nearly constant that a wrong index would not show."""
-    ordered = np.sort(sample_of(array, _SAMPLED))
+    """Whether a float array is not finite, or too nearly constant for a wrong index to show."""
+    ordered = np.sort(sample := sample_of(array, _SAMPLED))
     if len(ordered) <= 2:
         return any(value in (0, 1) or not np.isfinite(value) for value in ordered)
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
     commonest = np.count_nonzero(ordered == ordered[len(ordered) // 2])
-    return bool(distinct <= 2 or commonest >= _MOSTLY * len(ordered) or not np.isfinite(ordered).all())
+    is_padded = len(sample) > _LEAST_PADDING and (sample[-_LEAST_PADDING:] == sample[-1]).all()
+    return bool(
+        is_padded or distinct <= 2 or commonest >= _MOSTLY * len(ordered) or not np.isfinite(ordered).all()
+    )
 
 
 def is_finite(array: Any) -> bool:
@@ -53,7 +57,7 @@ def seeded(seed: str, is_signed: bool, is_coarse: bool, scale: int) -> Fill:
             import torch
 
             target, values = target.view(torch.uint8), (_uniform(seed, count) * 256).astype(np.uint8)
-        _repeat_into(target, abs(values) if "e8m0" in dtype else values)
+        repeat_into(target, abs(values) if "e8m0" in dtype else values)
 
     return fill
 
@@ -69,14 +73,19 @@ def nudged(seed: str, share: float | None = None) -> Fill:
             values, step = on_host(values_of(target)), share or _rounding_step(dtype)
             factors = np.where(_uniform(seed, min(values.size, _PERIOD)) < 0.5, 1, 1 - step)
             wide = np.result_type(values.dtype, np.float32)
-            _repeat_into(target, values.reshape(-1) * np.resize(factors.astype(wide), values.size))
+            repeat_into(target, values.reshape(-1) * np.resize(factors.astype(wide), values.size))
 
     return fill
 
 
+def zeroed(target: Any) -> None:
+    if not is_packed(dtype_of(target)):
+        repeat_into(target, np.zeros(min(math.prod(target.shape), _PERIOD)))
+
+
 def negated(target: Any) -> None:
     if not is_packed(dtype_of(target)):
-        _repeat_into(target, -on_host(values_of(target)).reshape(-1))
+        repeat_into(target, -on_host(values_of(target)).reshape(-1))
 
 
 def _rounding_step(dtype: str) -> float:
@@ -98,7 +107,7 @@ def _uniform(seed: str, count: int) -> NDArray[np.float64]:
     return np.frombuffer(hashlib.shake_128(seed.encode()).digest(4 * count), "<u4").astype(np.float64) / 2**32
 
 
-def _repeat_into(target: Any, values: NDArray[Any]) -> None:
+def repeat_into(target: Any, values: NDArray[Any]) -> None:
     if not (count := math.prod(target.shape)):
         return
     if is_tensor(target):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tunewell.check.evidence import IS_ZERO
 from tunewell.core.arrays import array_of, is_tensor
 
 if TYPE_CHECKING:
@@ -106,6 +107,11 @@ def is_constant(array: Any) -> bool:
         array = values_of(array)
     sample = sample_of(array, _SAMPLED_WHEN_WARM)
     return sample.tobytes() == sample[:1].tobytes() * len(sample)
+
+
+def holds(condition: str, array: Any) -> bool:
+    """`condition` is an array's name, for "it is constant", or that with `IS_ZERO`."""
+    return is_constant(array) and not (condition.endswith(IS_ZERO) and sample_of(values_of(array), 1).any())
 
 
 def _computable(values: Values) -> Values:

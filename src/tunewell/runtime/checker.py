@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Variant
-from tunewell.check.evidence import Evidence, Finding, Verdict, evidence_in, verdict
+from tunewell.check.evidence import IS_ZERO, Evidence, Finding, Verdict, evidence_in, verdict
 from tunewell.check.kinds import ALIGNMENT, Sizes
 from tunewell.core.arrays import HOST, is_tensor
 from tunewell.core.counters import count
@@ -136,7 +136,8 @@ class Checker(contextlib.ExitStack):
         if not constant and not expires:
             return None
         # Looking at a device's array on every call would stall the device.
-        on_host = frozenset(name for name in constant if name in arrays and arrays[name].place == HOST)
+        hosted = {name for name, array in arrays.items() if array.place == HOST}
+        on_host = frozenset(each for each in constant if each.removesuffix(IS_ZERO) in hosted)
         return Doubt(on_host, expires or on_host != constant)
 
     def trust(self, constant: frozenset[str] = frozenset(), suits_any_alignment: bool = True) -> Trust:
@@ -162,14 +163,14 @@ class Checker(contextlib.ExitStack):
                     for evidence in evidence_in(record):
                         self._ledger.add(evidence)
 
-    def _is_constant(self, name: str) -> bool:
-        from tunewell.check.values import is_constant
+    def _is_constant(self, condition: str) -> bool:
+        from tunewell.check.values import holds
 
-        if (array := self._request.call.arrays.get(name)) is None:
+        if (array := self._request.call.arrays.get(condition.removesuffix(IS_ZERO))) is None:
             return False
         if array.place == HOST:
-            return is_constant(array.given)
-        return self._request.is_capturing() or (is_tensor(array.given) and is_constant(array.given))
+            return holds(condition, array.given)
+        return self._request.is_capturing() or (is_tensor(array.given) and holds(condition, array.given))
 
     def _checked(self, offer: Offer, point: Point, lookup: Lookup, earlier: Finding) -> Finding | None:
         """None if no check can be made."""

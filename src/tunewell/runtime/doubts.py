@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.backends.warm_keys import MOST_ENTRIES
+from tunewell.check.evidence import IS_ZERO
 from tunewell.core.arrays import base_tensor
 
 _Answer = TypeVar("_Answer")
@@ -42,11 +43,12 @@ class Doubts(Generic[_Answer]):
         entry.calls += 1
         if entry.doubt.expires and entry.calls >= entry.due:
             return None
-        for name in entry.doubt.constant:
-            from tunewell.check.values import is_constant
+        for condition in entry.doubt.constant:
+            from tunewell.check.values import holds
 
+            name = condition.removesuffix(IS_ZERO)
             position = self._positions.get(name, len(args))
             value = args[position] if position < len(args) else kwargs.get(name)
-            if value is not None and not is_constant(base_tensor(value)):
+            if value is not None and not holds(condition, base_tensor(value)):
                 return None
         return entry.answer

@@ -52,7 +52,7 @@ enum { MOST_ARGUMENTS = 64, MOST_KEY = 320 };
 typedef struct { i64 kind, is_exact, is_sized, least, most; double largest; object *name, *reader; } argument;
 typedef struct {
     object *table, *miss, *scope, *ndarray, *integer, *floating, *shape;
-    i64 alignment, count;
+    i64 alignment, compares, count;
     argument arguments[];
 } plan;
 typedef union { i64 integer; double real; void *pointer; } slot;
@@ -175,6 +175,15 @@ static object *key_of(reading *call, const plan *plan, object *const *values, ss
         const argument *wanted = &plan->arguments[at];
         object *value = at < positional ? values[at] : by_keyword(wanted->name, values + positional, names);
         if (!value || !read_argument(call, plan, wanted, &call->slots[at], value)) return 0;
+    }
+    /* Which integers are equal, and which arrays are one: each gives the position of the first that is like it. */
+    unsigned char *firsts = (unsigned char *)&call->key[call->length];
+    for (ssize at = 0; at < plan->count; at += 8) call->key[call->length++] = 0;
+    for (ssize at = 0; plan->compares && at < plan->count; at++) {
+        i64 kind = plan->arguments[at].kind, value = call->slots[at].integer;
+        ssize first = kind == REAL ? at : 0;
+        while (plan->arguments[first].kind != kind || call->slots[first].integer != value) first++;
+        firsts[at] = first;
     }
     call->key[0] = call->length * sizeof(i64); /* Where the values that `sizes` reads begin. */
     for (int at = 0; at < call->sized_length; at++) call->key[call->length++] = call->sized[at];

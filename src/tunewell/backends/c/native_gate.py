@@ -38,7 +38,9 @@ class NativeGate:
         names = [sys.intern(each.name) for each in arguments]
         readers = [_reader(each, watch) for each in arguments]
         objects = (self._table, self._slow_call, SCOPE, np.ndarray, np.integer, np.floating, "shape")
-        plan = struct.pack("7P2q", *map(id, objects), watch.sensitivity.alignment, len(arguments))
+        plan = struct.pack(
+            "7P3q", *map(id, objects), watch.sensitivity.alignment, watch.kinds is not None, len(arguments)
+        )
         for each, name, reader in zip(arguments, names, readers, strict=True):
             # An open type's range depends on the arrays, so Python sees each new value.
             is_exact = name in watch.exact or not (each.is_array or each.type)
