@@ -11,6 +11,7 @@ from typing import Any
 from tunewell.check.cases import RETURN, ReferenceFailed
 from tunewell.check.standard import Reference
 from tunewell.core.errors import Error, did_you_mean
+from tunewell.core.torch_modes import random_state_kept
 from tunewell.measure.bench import Bench
 from tunewell.measure.executors import is_out_of_memory
 from tunewell.measure.isolation import Failed
@@ -19,6 +20,7 @@ from tunewell.measure.sandbox import Arguments
 SMALL_INPUT = 16 << 20
 
 
+@random_state_kept()
 def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list[str]) -> Mapping[str, Any]:
     """The right outputs for these contents of the sandbox. `names` are the kernel's arguments."""
     try:
@@ -48,6 +50,7 @@ def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list
     return answer
 
 
+@random_state_kept()
 def ask_check(check: Callable[..., object], config: Mapping[str, Any], arguments: Arguments) -> None:
     """Raises `Failed` unless it accepts the arguments as the config's run has left them."""
     try:

@@ -20,6 +20,7 @@ import numpy as np
 from tunewell.backends.protocol import AUTOCAST, Call, Sensitivity
 from tunewell.backends.warm_keys import MOST_ENTRIES, real_kind
 from tunewell.core.arrays import SCALARS, Array, alignment_of, array_of, is_tensor, tensor_array
+from tunewell.core.dynamo import untraced
 from tunewell.core.nesting import visible_in
 from tunewell.core.values import Config, Problem
 
@@ -182,6 +183,7 @@ class _Memo(dict[Any, int]):
     def __init__(self, kinds: Kinds, bucket: Callable[[Any], Any] | None) -> None:
         self._kinds, self._bucket = kinds, bucket
 
+    @untraced  # A launcher in C calls it.
     def __missing__(self, value: Any) -> int:
         numbering = self._kinds._numbering
         try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunewell.core.errors import ArgumentError
+from tunewell.core.tensors import as_non_leaf, has_memory, require_memory
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -129,6 +130,8 @@ def like_tensor(given: Any, twin: Any) -> Any:
         twin = parameter(twin, requires_grad=False)
     if given.requires_grad and given.is_leaf:
         twin.requires_grad_().grad = None if given.grad is None else given.grad.clone()
+    elif given.requires_grad and sys.modules["torch"].is_grad_enabled():
+        twin = as_non_leaf(twin)
     return twin
 
 
@@ -141,7 +144,8 @@ def base_tensor(value: Any) -> Any:
 def tensor_array(tensor: Any) -> Array:
     dtype, itemsize = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
     strides = [stride * itemsize for stride in tensor.stride()]
-    return Array(tensor, dtype, itemsize, tensor.shape, strides, tensor.data_ptr(), str(tensor.device))
+    address = tensor.data_ptr() if has_memory(tensor) else 0
+    return Array(tensor, dtype, itemsize, tensor.shape, strides, address, str(tensor.device))
 
 
 def device_array_of(value: Any) -> Array | None:
@@ -168,7 +172,10 @@ def array_of(value: Any, name: str) -> HostArray | None:
     if isinstance(value, np.ndarray):
         view = np.asarray(value)
     elif is_tensor(value):
-        return _tensor(value, name)
+        require_memory(value, name)
+        modes = sys.modules["torch"]._C
+        with modes._DisableTorchDispatch(), modes._DisableFuncTorch():  # They could make its view a fake.
+            return _tensor(value, name)
     elif hasattr(value, "__dlpack__"):
         try:
             view = np.from_dlpack(value)

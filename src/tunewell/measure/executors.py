@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from tunewell.backends.gpu.protocol import NoDevice
 from tunewell.backends.protocol import Remote, Variant
 from tunewell.core.device_lock import running_user_code
+from tunewell.core.torch_modes import random_state_kept
 from tunewell.measure import isolation
 from tunewell.measure.isolation import Failed
 from tunewell.measure.sandbox import GUARD, Arguments
@@ -140,7 +141,7 @@ class InCaller:
     @contextlib.contextmanager
     def _contained(self, seconds: float) -> Iterator[None]:
         try:
-            with running_user_code(), self._watchdog.limit(seconds):
+            with random_state_kept(), running_user_code(), self._watchdog.limit(seconds):
                 yield
         except Overdue:
             raise Failed("timeout", f"it did not finish in {seconds:g} s") from None

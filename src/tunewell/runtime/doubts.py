@@ -6,7 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.backends.warm_keys import MOST_ENTRIES
-from tunewell.core.arrays import base_tensor
+from tunewell.core.arrays import base_tensor, is_tensor
+from tunewell.core.tensors import has_memory
+from tunewell.core.torch_modes import unobserved
 
 _Answer = TypeVar("_Answer")
 
@@ -43,10 +45,17 @@ class Doubts(Generic[_Answer]):
         if entry.doubt.expires and entry.calls >= entry.due:
             return None
         for name in entry.doubt.constant:
-            from tunewell.check.values import is_constant
-
             position = self._positions.get(name, len(args))
             value = args[position] if position < len(args) else kwargs.get(name)
-            if value is not None and not is_constant(base_tensor(value)):
+            if value is not None and not _is_constant(base_tensor(value)):
                 return None
         return entry.answer
+
+
+def _is_constant(array: Any) -> bool:
+    from tunewell.check.values import is_constant
+
+    if not is_tensor(array):
+        return is_constant(array)
+    with unobserved():
+        return has_memory(array) and is_constant(array)

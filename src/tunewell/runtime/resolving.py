@@ -10,6 +10,7 @@ from tunewell.catalog.layers import Layer
 from tunewell.core.errors import BuildError, Error
 from tunewell.core.notices import warn_once
 from tunewell.core.records import Measurement, Trial, latest
+from tunewell.core.torch_modes import random_state_kept
 from tunewell.core.values import canonical, describe
 from tunewell.runtime import rungs
 from tunewell.runtime.checker import Checker, no_room
@@ -203,7 +204,8 @@ class Resolution:
         callbacks = request.declaration.callbacks
         if not callbacks.tune_on_inputs or callbacks.inputs is None or request.is_from_inputs:
             return request
-        made = Request(request.declaration, tuple(callbacks.inputs(dict(request.actual))), {})
+        with random_state_kept():
+            made = Request(request.declaration, tuple(callbacks.inputs(dict(request.actual))), {})
         if made.key != request.key:
             raise Error(
                 f"For {request} on {request.device}, `inputs` made {made} on {made.device}. Correct it."

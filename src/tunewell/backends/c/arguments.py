@@ -17,6 +17,7 @@ from tunewell.backends.protocol import Call
 from tunewell.core.arrays import Array, HostArray, array_of, is_tensor
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.expressions import Expression, scope_of
+from tunewell.core.tensors import require_memory
 
 _EXACT_IN_A_DOUBLE = 2**53
 
@@ -139,6 +140,7 @@ class Binder:
     def _array(self, argument: Argument, value: Any) -> Array:
         name = argument.name
         if is_tensor(value):
+            require_memory(value, f"The argument {name} of {self._kernel}")
             if value.requires_grad:
                 raise self._error(
                     name, "requires a gradient, which C code does not track. Pass `.detach()` of it."

@@ -16,6 +16,7 @@ from tunewell.backends.c.slots import RESULTS, Entry
 from tunewell.backends.protocol import Call, Miss, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, number_reader
 from tunewell.core.arrays import is_tensor
+from tunewell.core.dynamo import untraced
 from tunewell.core.forks import once
 from tunewell.core.options import SCOPE
 
@@ -62,6 +63,7 @@ class NativeGate:
             self._table.clear()
         self._table[key] = self._entry.pack(*answer, *[least.get(name, 0) for name in self._arrays])
 
+    @untraced
     def _slow_call(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         kwargs = kwargs or {}
         if key is None:

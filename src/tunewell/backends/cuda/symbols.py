@@ -10,6 +10,7 @@ from tunewell.backends.gpu.arrays import DeviceArray
 from tunewell.backends.gpu.functions import symbol_filler
 from tunewell.backends.gpu.protocol import POINTER
 from tunewell.backends.protocol import Call
+from tunewell.core.dynamo import untraced
 
 if TYPE_CHECKING:
     from tunewell.backends.gpu.arguments import GpuBinder
@@ -22,6 +23,7 @@ def filling_launch(binder: GpuBinder, variant: Any, library: Library) -> Callabl
     by_stream: dict[int, Callable[..., object]] = {}
     index = variant.driver.index
 
+    @untraced
     def launch(*args: Any) -> None:
         stream = library.current_stream(index)
         if stream not in by_stream:

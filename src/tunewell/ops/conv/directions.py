@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import tunewell as tw
+from tunewell.core.dynamo import untraced
 from tunewell.ops.conv import solvers
 from tunewell.ops.conv.geometry import Steps, geometry_of
 from tunewell.ops.conv.problem import Problem, problem_of
@@ -17,6 +18,7 @@ from tunewell.ops.conv.storage import fresh, stored
 from tunewell.ops.threads import thread_count
 
 
+@untraced
 def conv3d(
     x: Any, w: Any, *, stride: Steps = 1, padding: Steps | str = 0, dilation: Steps = 1, groups: int = 1
 ) -> Any:
@@ -35,6 +37,7 @@ def conv3d(
     return y
 
 
+@untraced
 def conv3d_backward_data(
     input_shape: Sequence[int],
     w: Any,
@@ -57,6 +60,7 @@ def conv3d_backward_data(
     return gradient
 
 
+@untraced
 def conv3d_backward_weight(
     x: Any,
     weight_shape: Sequence[int],

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import tunewell as tw
+from tunewell.core.dynamo import untraced
 from tunewell.ops.allocation import empty_tensor
 from tunewell.ops.gemm import kernel
 from tunewell.ops.threads import thread_count
@@ -18,6 +19,7 @@ _SMALL = 1 << 17  # multiply-adds that need only one thread
 _LARGE = 1 << 20  # elements of a result whose first touch costs more than asking for huge pages
 
 
+@untraced
 def matmul(a: Any, b: Any) -> Any:
     """`a @ b` for float32 matrices, NumPy arrays or CPU tensors, without autograd. The result has a's kind.
 
