@@ -34,6 +34,7 @@ from tunewell.core.host import host_device
 from tunewell.core.nesting import arrays_in
 from tunewell.core.records import Build
 from tunewell.core.space import Parameter
+from tunewell.core.tensors import has_memory
 from tunewell.core.values import Config, Problem, digest
 
 if TYPE_CHECKING:
@@ -106,11 +107,11 @@ class _Function:
         named = dict(bound.arguments)
         named |= named.pop(self._spare) if self._spare else {}
         tensors = [each for value in named.values() for each in arrays_in(value) if is_tensor(each)]
-        accelerator = next(filter(None, map(accelerator_of, tensors)), None)
+        accelerator = next(filter(None, map(accelerator_of, filter(has_memory, tensors))), None)
         arrays = {
             name: array
             for name, value in named.items()
-            if (array := (accelerator and is_tensor(value) and tensor_array(value)) or _array_of(value, name))
+            if (array := _array_of(value, name, accelerator is not None))
         }
         for name in self._outputs or ():
             if name not in named:
@@ -170,7 +171,9 @@ class _Configured:
         return None
 
 
-def _array_of(value: Any, name: str) -> Array | None:
+def _array_of(value: Any, name: str, is_on_gpu: bool) -> Array | None:
+    if is_tensor(value) and (is_on_gpu or not has_memory(value)):
+        return tensor_array(value)
     array = array_of(value, name)
     if array and isinstance(value, bytearray | ArrayType):  # While it is viewed, it cannot be resized.
         return HostArray(value, np.empty_like(array.view), array.dtype)

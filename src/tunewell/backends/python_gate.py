@@ -7,6 +7,7 @@ from typing import Any
 
 from tunewell.backends.protocol import Call, Miss, Variant, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, ReaderFor, WarmKeys
+from tunewell.core.dynamo import untraced
 
 
 class PythonGate:
@@ -24,6 +25,7 @@ class PythonGate:
         self._table: dict[Hashable, Callable[..., Any]] = {}
         find = self._table.get
 
+        @untraced
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
                 run = find(key := keys.read(args, kwargs))

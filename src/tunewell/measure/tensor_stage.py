@@ -55,7 +55,7 @@ class _Region:
     def over(self, memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor as it lies in `memory`, which is `work`, `start` or a copy of that."""
         if memory is self.work and not self.guards:
-            return tensor.detach()
+            return tensor.data  # With `detach()`, autograd would count trials' writes as the caller's.
         offset = tensor.storage_offset() + (memory.storage_offset() - self._origin) // tensor.element_size()
         twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         twin = twin.set_(memory.untyped_storage(), offset, tensor.shape, tensor.stride())

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import importlib
-import sys
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from tunewell.core.dynamo import untraced
 from tunewell.core.errors import Error
 from tunewell.core.notices import warn_once
 from tunewell.core.options import after_configure
+from tunewell.core.torch_modes import unobserved
 from tunewell.core.values import canonical
 from tunewell.runtime.declaration import Declaration
+from tunewell.runtime.pickling import place_of
 from tunewell.runtime.request import Request
+from tunewell.runtime.stand_ins import can_be_tried, request_for, require_memory_in
 from tunewell.runtime.warm import Answer, WarmPath
 
 if TYPE_CHECKING:
@@ -41,7 +45,8 @@ def _resolution(request: Request, lookup: Lookup | None = None) -> Resolution:
 
 
 def _imported(module: str, variable: str) -> Any:
-    return getattr(importlib.import_module(module), variable)
+    """Users' pickles name this function, so it must stay here."""
+    return operator.attrgetter(variable)(importlib.import_module(module))
 
 
 def _forget_all() -> None:
@@ -80,30 +85,33 @@ class Tunable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Like a function, it is pickled by its place in a module."""
-        for module in filter(None, map(sys.modules.get, (self._declaration.module, "__main__"))):
-            for variable, value in vars(module).items():
-                if value is self:
-                    return _imported, (module.__name__, variable)
+        if place := place_of(self, [self._declaration.module]):
+            return _imported, place
         raise Error(
             f"{self.name} cannot be pickled. Keep it in a global variable of the module that declares it."
         )
 
+    @untraced
     def resolve(self, *args: Any, **kwargs: Any) -> Decision:
         """The config that a call would run. It may tune, as a call would, but leaves the arguments alone."""
-        resolution = _resolution(Request(self._declaration, args, kwargs))
-        choice = resolution.choose()
+        with unobserved():
+            resolution = _resolution(self._request_to_try(args, kwargs))
+            choice = resolution.choose()
         if resolution.searched:
             self._note_search(resolution.request)
             self._forget_namesakes()
         return resolution.decision(choice)
 
+    @untraced
     def tune(self, *args: Any, **kwargs: Any) -> Decision:
         """Measure afresh, in any mode, and replace the stored decision. The arguments are left alone."""
-        resolution = _resolution(Request(self._declaration, args, kwargs))
-        choice = resolution.tune()
+        with unobserved():
+            resolution = _resolution(self._request_to_try(args, kwargs))
+            choice = resolution.tune()
         self._forget_namesakes()
         return resolution.decision(choice)
 
+    @untraced
     def run(self, config: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run exactly this config. Nothing is tuned, checked or stored."""
         try:
@@ -121,17 +129,26 @@ class Tunable:
                 self._fixed[name] = path
         return path.call(*args, **kwargs)
 
+    @untraced
     def inspect(self, config: Mapping[str, Any], problem: Mapping[str, Any] | None = None) -> Inspection:
         """What the compiler makes of a config: `.assembly`, `.resources` and `.hints`. It needs no device."""
         from tunewell.runtime.inspecting import inspect
 
         return inspect(self._declaration, config, problem)
 
+    def _request_to_try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        request = request_for(self._declaration, args, kwargs)
+        require_memory_in(request.call.named)
+        return request
+
     def _forget(self) -> None:
         """Drop every answer, since options or decisions have changed."""
 
         def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-            request = Request(self._declaration, args, kwargs)
+            request = request_for(self._declaration, args, kwargs)
+            if not can_be_tried(request):
+                # A gate takes a meta tensor for one on the CPU, so it must not remember this.
+                return Answer(request, request.runnable(request.domain.config(request.default)), False)
             choice = self._choose(request)[1]
             return Answer(
                 request, choice.variant, choice.is_lasting, choice.doubt, choice.trust.suits_any_alignment

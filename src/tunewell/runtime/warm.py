@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
 from tunewell.backends.python_gate import PythonGate
+from tunewell.core.dynamo import untraced
+from tunewell.core.torch_modes import unobserved
 from tunewell.runtime.doubts import Doubt, Doubts
 from tunewell.runtime.request import Request
 from tunewell.toolchain.binaries import Shelf
@@ -32,10 +34,10 @@ class WarmPath:
         watch: Callable[[], Watch],
         changed: Callable[[WarmPath], None] = lambda path: None,
     ) -> None:
-        self._answer, self._first_watch, self._changed = answer, watch, changed
+        self._find_answer, self._first_watch, self._changed = answer, watch, changed
         self._watch: Watch | None = None
         self._launchers: dict[Variant, Callable[..., Any]] = {}
-        self.call: Callable[..., Any] = lambda *args, **kwargs: self._miss(None, None, args, kwargs)
+        self.call: Callable[..., Any] = untraced(lambda *args, **kwargs: self._miss(None, None, args, kwargs))
 
     def _miss(self, opened: _Opened | None, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if opened and (launch := opened.doubts.answer(key, args, kwargs)):
@@ -54,6 +56,10 @@ class WarmPath:
                 else:
                     opened.gate.remember(key, variant, request.call)
         return variant.launcher()(*args, **kwargs)
+
+    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        with unobserved():
+            return self._find_answer(args, kwargs)
 
     def _widened(self, answer: Answer) -> Watch:
         request, watch = answer.request, self._watch

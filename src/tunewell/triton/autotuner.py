@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import functools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from triton.runtime.autotuner import Autotuner as StockAutotuner
+from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import MockTensor
 
 from tunewell.backends.protocol import declaring_module
@@ -16,11 +18,13 @@ from tunewell.backends.triton.configs import Configs
 from tunewell.backends.triton.launch import Hooks
 from tunewell.backends.triton.program import Triton
 from tunewell.check.standard import Standard, Tolerance
+from tunewell.core.dynamo import untraced
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.values import Problem
 from tunewell.runtime.declaration import Callbacks, Declaration, Member, name_of_module, require_name
 from tunewell.runtime.problem import Buckets, Keying
 from tunewell.triton.launcher import Cache, Launcher
+from tunewell.triton.pickling import Reduced, by_place
 
 _DECLARED_BY = ("configs", "keys", "fn")
 _CHOSEN_BY = ("cache", "early_config_prune", "perf_model", "configs_top_k")
@@ -87,7 +91,7 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
 
     def __init__(self, own: _Own, *stock: Any) -> None:
         super().__init__(*stock)
-        self._own = own
+        self._own, self._stock = own, stock
         self._default_hooks = [
             None if is_users else hook
             for hook, is_users in [
@@ -102,6 +106,7 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
                 )
         self._declare()
 
+    @untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if (launch := self._tunable.launch) and grid is not None and not self._is_run_replaced:
             return types.MethodType(launch, grid)  # It is several times as quick as a partial.
@@ -121,9 +126,44 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
     def __deepcopy__(self, memo: object) -> Autotuner:
         return self  # Like a function, and so that a module that holds one can be copied.
 
+    def __copy__(self) -> Autotuner:
+        return _rebuilt(self._own, self.fn, self._stock[1:], self._settings())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its place in a module. One that has none is decorated again, over a kernel that has one."""
+        if found := by_place(self, self._modules()):
+            return found
+        if (inner := by_place(self.fn, self._modules())) is None:
+            raise Error(
+                f"{self._tunable.name} cannot be pickled. Keep it, or the kernel that it decorates, in a "
+                "global variable of the module that declares it."
+            )
+        module = {name: self._own.module.get(name) for name in ("__name__", "__file__")}
+        return _rebuilt, (
+            self._own._replace(module=module),
+            Reduced(inner),
+            self._stock[1:],
+            self._settings(),
+        )
+
+    def _modules(self) -> list[str]:
+        return [self._own.module.get("__name__") or "__main__"]
+
+    def _settings(self) -> dict[str, Any]:
+        """What may have been changed since it was decorated."""
+        before, after, _, do_bench = self._hooks()
+        hooks = {"pre_hook": before, "post_hook": after, "do_bench": do_bench}
+        names = "keys", "reset_to_zero", "restore_value", *_CHOSEN_BY, *filter(hooks.get, hooks)
+        return {name: getattr(self, name) for name in names} | {
+            "configs": list(self._declared if self._is_narrowed else self.configs),
+            "cache": {key: config for key, config in self.cache.items() if self.cache.pinned(key)},
+        }
+
+    @untraced
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return vars(self)["run"](*args, **kwargs)
 
+    @untraced
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Through `run`, since the heuristics of Triton 3.4 have no `warmup`."""
         self.nargs: dict[str, Any] = dict(zip(self.arg_names, args, strict=False))
@@ -182,6 +222,26 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         )
         do_bench = vars(self).get("do_bench", self._do_bench)
         return Hooks(before, after, () if before else tuple(self.reset_to_zero), do_bench)
+
+
+def _rebuilt(own: _Own, fn: Any, stock: tuple[Any, ...], settings: Mapping[str, Any]) -> Autotuner:
+    """Users' pickles name this function and `_Own`, so both must stay here."""
+    tuner = Autotuner(own, fn, *stock)
+    for name, value in settings.items():
+        setattr(tuner, name, value)
+    return tuner
+
+
+def _reduce_heuristics(heuristics: Any) -> Any:
+    """Those above one of our kernels go by their place, since most hold lambdas. Others go as ever."""
+    tuner = heuristics
+    while isinstance(tuner, Heuristics):
+        tuner = tuner.fn
+    found = isinstance(tuner, Autotuner) and by_place(heuristics, tuner._modules())
+    return found or heuristics.__reduce_ex__(2)
+
+
+copyreg.pickle(Heuristics, _reduce_heuristics)
 
 
 def _heuristics_of(kernel: Any) -> list[str]:

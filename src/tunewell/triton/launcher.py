@@ -14,11 +14,14 @@ from tunewell.backends.triton.configs import unwrapped
 from tunewell.backends.triton.program import launch_of, require_no_conflict
 from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, WarmKeys
 from tunewell.core.arrays import is_tensor
+from tunewell.core.dynamo import untraced
 from tunewell.core.nesting import arrays_in, is_stateless
 from tunewell.core.options import options
+from tunewell.core.torch_modes import unobserved
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.doubts import Doubts
 from tunewell.runtime.request import Request
+from tunewell.runtime.stand_ins import require_memory_in
 from tunewell.runtime.tunable import Tunable
 from tunewell.triton.announcing import announce
 from tunewell.triton.warm_code import Fire, fire_for, launches_for
@@ -87,6 +90,7 @@ class Launcher(Tunable):
         if not self._tuner._is_run_replaced and self._tuner.__dict__.get("_tunable", self) is self:
             self._tuner.__dict__["run"] = self._run
 
+    @untraced
     def _run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if warmup:  # It has come through heuristics above. It launches nothing, so nothing can be timed.
             return self._tuner.warmup(*args, grid=grid, **kwargs)[0]
@@ -96,9 +100,18 @@ class Launcher(Tunable):
         if entry is None:
             if self._is_replaced():
                 return self._tuner.run(*args, grid=grid, **kwargs)
-            entry = self._miss(grid, args, kwargs)
+            with unobserved():
+                entry = self._miss(grid, args, kwargs)
         self._tuner.__dict__["best_config"], fire = entry
-        return fire(grid, args, kwargs)
+        try:
+            return fire(grid, args, kwargs)
+        except Exception:
+            self._require_memory(args, kwargs)
+            raise
+
+    def _require_memory(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A key does not show that a tensor is under `vmap`, so a warm launch asks once it has failed."""
+        require_memory_in(dict(zip(self._tuner.arg_names, args, strict=False)) | kwargs)
 
     def _key(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         """None if the arguments have none."""
@@ -128,6 +141,7 @@ class Launcher(Tunable):
         return tuner._tunable is not self
 
     def _miss(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
+        self._require_memory(args, kwargs)
         tuner, name, choice = self._tuner, _stock_key(self._tuner, args, kwargs), None
         config = tuner.configs[0] if len(tuner._declared) == 1 else tuner.cache.pinned(name)
         if config is None:
@@ -147,7 +161,12 @@ class Launcher(Tunable):
         self._table[key] = entry
         if self.launch is None and not self._current_gpu and (code := self._keys and self._keys.code):
             self.launch, run = launches_for(
-                code, find=self._table.get, grids=self._grids, attributes=tuner.__dict__, slower=self._run
+                code,
+                find=self._table.get,
+                grids=self._grids,
+                attributes=tuner.__dict__,
+                slower=self._run,
+                explain=self._require_memory,
             )
             if not tuner._is_run_replaced:
                 tuner.__dict__["run"] = run

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tunewell.backends.warm_keys import UNREADABLE, KeyCode
+from tunewell.core.dynamo import untraced
 
 Fire = Callable[
     [Any, tuple[Any, ...], dict[str, Any]], Any
@@ -24,14 +25,18 @@ def {header}:
     if not entry:
         return slower(*args, grid=grid, {passed_on}**kwargs)
     attributes["best_config"], fire = entry
-    return fire(grid, args, kwargs)
+    try:
+        return fire(grid, args, kwargs)
+    except Exception:
+        explain(args, kwargs)
+        raise
 """
 
 
 def launches_for(code: KeyCode, **scope: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Two functions with the key written in: one that takes the grid first, and one like Triton's `run`.
 
-    `scope` has `find`, `grids`, `attributes` and `slower`.
+    `scope` has `find`, `grids`, `attributes`, `slower`, and `explain`, which may raise a clearer error.
     """
     scope |= code.scope | {"unreadable": (*UNREADABLE, ValueError, KeyError)}
     for header, guard, passed_on in (
@@ -40,7 +45,7 @@ def launches_for(code: KeyCode, **scope: Any) -> tuple[Callable[..., Any], Calla
     ):
         parts = {"unpacking": "; ".join(code.unpacking), "parts": code.parts}
         exec(_LAUNCH.format(header=header, guard=guard, passed_on=passed_on, **parts), scope)
-    return scope["launch"], scope["run"]
+    return untraced(scope["launch"]), untraced(scope["run"])
 
 
 def fire_for(kernel: Any, config: Any, positional: int, named: Collection[str]) -> Fire:
