@@ -183,9 +183,19 @@ class Cases:
         return self._kept(case, f"nudged {number} {share}", lambda: self.made(case, fills, case.cause))
 
     def coarse(self, case: Case) -> Case | None:
-        """`case` with floats that bfloat16 holds exactly. Masks and cleared outputs stay as they are."""
+        """`case` with floats that bfloat16 holds exactly. Masks and cleared outputs keep their pattern."""
         arrays = [each for each in self.floats if each.key not in self._poor or each.key in case.fills]
-        return self._kept(case, "coarse", lambda: self.seeded_from(case, arrays, case.cause, is_coarse=True))
+        others = dict.fromkeys(self._poor - case.fills.keys(), (seeding.truncated,))
+        base = Case({**case.fills, **others}, None, case.expected)
+        return self._kept(
+            case,
+            "coarse",
+            lambda: (
+                self.seeded_from(base, arrays, case.cause, is_coarse=True)
+                if arrays
+                else self.made(base, {}, case.cause)
+            ),
+        )
 
     def with_outputs_negated(self, case: Case) -> Case | None:
         fills = {
@@ -211,11 +221,13 @@ class Cases:
             return False
         return output.key in self._poor or any(leaf.changed < leaf.size for leaf in expected.leaves())
 
-    def follows_data(self, case: Case, base: Case) -> bool:
+    def follows_data(self, case: Case, base: Case, exactly: bool = False) -> bool:
         """Whether the reference heeded what was seeded. It may ignore an output, or hold a fixed answer."""
         pairs = zip(case.leaves(), base.leaves(), strict=False)
         return self._standard.reference is not None and any(
-            new.size != old.size or new.first_wrong(old.values, old.dtype) is not None for new, old in pairs
+            new.size != old.size
+            or (not new.equals(old) if exactly else new.first_wrong(old.values, old.dtype) is not None)
+            for new, old in pairs
         )
 
     def seeded_from(self, base: Case, arrays: list[Held], cause: str, is_coarse: bool = False) -> Case | None:

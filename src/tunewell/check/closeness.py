@@ -96,6 +96,9 @@ class Numbers:
         )
         return Limits(rtol, rtol * self._typical if tolerance.atol is None else tolerance.atol)
 
+    def equals(self, other: Numbers) -> bool:
+        return all(bool(are_equal(*each).all()) for _, each in pieces(self.values, other.values))
+
     def first_wrong(self, got: Values, dtype: str | None) -> int | None:
         """Its flat position. `got` has the same shape."""
         return next((int(places[0]) for places, _ in self._offenders(got, dtype)), None)

@@ -118,7 +118,7 @@ class Judge:
             for array in (each for each in changed if each.name not in allowed):
                 if is_float(dtype_of(array.data)):
                     other = cases.made(case, {array.key: seeding.nudged("", 0.5)}, "")
-                    is_read = other is None or cases.follows_data(other, case)
+                    is_read = other is None or cases.follows_data(other, case, exactly=True)
                 else:
                     is_read = not is_constant(array.data)
                 if is_read:

@@ -20,6 +20,7 @@ import numpy as np
 from tunewell.backends.protocol import AUTOCAST, Call, Sensitivity
 from tunewell.backends.warm_keys import MOST_ENTRIES, real_kind
 from tunewell.core.arrays import SCALARS, Array, alignment_of, array_of, is_tensor, tensor_array
+from tunewell.core.dynamo import untraced
 from tunewell.core.nesting import visible_in
 from tunewell.core.values import Config, Problem
 
@@ -198,6 +199,7 @@ class _Memo(dict[Any, int]):
     def __init__(self, kinds: Kinds, traits: Sequence[Callable[[Any], Any]]) -> None:
         self._kinds, self._traits = kinds, traits
 
+    @untraced  # A launcher in C calls it.
     def __missing__(self, value: Any) -> int:
         numbering, is_shape = self._kinds._numbering, isinstance(value, tuple)
         try:

@@ -83,6 +83,13 @@ def zeroed(target: Any) -> None:
         repeat_into(target, np.zeros(min(math.prod(target.shape), _PERIOD)))
 
 
+def truncated(target: Any) -> None:
+    """To what bfloat16 holds, where it is a float32."""
+    if dtype_of(target) == "float32":
+        bits = np.ascontiguousarray(on_host(values_of(target))).reshape(-1).view(np.int32)
+        repeat_into(target, (bits & -(1 << 16)).view(np.float32))
+
+
 def negated(target: Any) -> None:
     if not is_packed(dtype_of(target)):
         repeat_into(target, -on_host(values_of(target)).reshape(-1))

@@ -7,7 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.backends.warm_keys import MOST_ENTRIES
 from tunewell.check.evidence import IS_ZERO
-from tunewell.core.arrays import base_tensor
+from tunewell.core.arrays import base_tensor, is_tensor
+from tunewell.core.tensors import has_memory
+from tunewell.core.torch_modes import unobserved
 
 _Answer = TypeVar("_Answer")
 
@@ -44,11 +46,18 @@ class Doubts(Generic[_Answer]):
         if entry.doubt.expires and entry.calls >= entry.due:
             return None
         for condition in entry.doubt.constant:
-            from tunewell.check.values import holds
-
             name = condition.removesuffix(IS_ZERO)
             position = self._positions.get(name, len(args))
             value = args[position] if position < len(args) else kwargs.get(name)
-            if value is not None and not holds(condition, base_tensor(value)):
+            if value is not None and not _holds(condition, base_tensor(value)):
                 return None
         return entry.answer
+
+
+def _holds(condition: str, array: Any) -> bool:
+    from tunewell.check.values import holds
+
+    if not is_tensor(array):
+        return holds(condition, array)
+    with unobserved():
+        return has_memory(array) and holds(condition, array)
