@@ -50,7 +50,7 @@ class Limits(NamedTuple):
 class Numbers:
     """The right values of one array or number. `before` is what an output started as.
 
-    They are copied, unless `is_own` says that nobody else can change them.
+    They are copied, unless `is_own` says that nobody else can change them, or `before` has them too.
     """
 
     def __init__(
@@ -61,17 +61,19 @@ class Numbers:
         before: Values | None,
         is_own: bool = False,
     ) -> None:
-        self.values, self._precision = values if is_own else copy_of(values), precision
+        self._precision = precision
         self.dtype = dtype or (precision.of_python_floats if values.dtype.kind in "fc" else str(values.dtype))
         self.size = math.prod(values.shape)
         self.changed, written = self.size, []
         if before is not None and math.prod(before.shape) == self.size:
             self.changed = 0
-            for _, (after, start) in pieces(self.values, before):
+            for _, (after, start) in pieces(values, before):
                 if count := int((is_new := ~are_equal(after, start)).sum()):
                     share = max(_SAMPLED * len(after) // self.size, _LEAST_SAMPLED)
                     written.append(sample_of(after if count == len(after) else after[is_new], share))
                     self.changed += count
+        is_as_before = before is not None and not self.changed and _can_stand_for(before, values)
+        self.values: Values = before if is_as_before else values if is_own else copy_of(values)
         # What was left unwritten may be any rubbish, so it has no say in the tolerance.
         self.sample = np.concatenate(written) if written else sample_of(self.values, _SAMPLED)
         self._typical: float | None = None
@@ -134,6 +136,15 @@ class Numbers:
                 excess = ~right * math.inf
             if not right.all():
                 yield start + np.flatnonzero(on_host(~right)), on_host(excess[~right])
+
+
+def _can_stand_for(one: Values, other: Values) -> bool:
+    is_contiguous = one.flags.c_contiguous if isinstance(one, np.ndarray) else one.is_contiguous()
+    return bool(is_contiguous) and (type(one), one.shape, one.dtype) == (
+        type(other),
+        other.shape,
+        other.dtype,
+    )
 
 
 def typical_size(values: NDArray[Any]) -> float:
