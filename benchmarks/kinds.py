@@ -71,6 +71,20 @@ def all_new_sizes():
     new_sizes("Triton", lambda n: tuned[(1,)](tensor, tensor, n))
 
 
+def new_mixes():
+    """Three sizes at random, as of a matrix product. The first calls check each kind, and are left out."""
+    text = "void three(long m, long n, long k, float *y) { y[0] = m + n + k + 0 * BLOCK; }"
+    kernel = tw.Kernel(
+        "three", tw.C(text), space=SHARED["space"], reference=lambda m, n, k, y: {"y": [m + n + k]}
+    )
+    y, seconds = np.zeros(1, np.float32), []
+    for sizes in np.random.default_rng(0).integers(1, 4096, (2 * SIZES, 3)).tolist():
+        start = time.perf_counter()
+        kernel(*sizes, y)
+        seconds.append(time.perf_counter() - start)
+    report("a new mix of three sizes, C: us", statistics.mean(seconds[SIZES:]) * 1e6, at_most=10)
+
+
 def checks_for_many_sizes():
     x, y = np.random.default_rng(0).random((2, SIZES), np.float32)
     space = tw.Space({"BLOCK": [64, 256], "INNER": [""]})
@@ -92,4 +106,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(TUNEWELL_HOME=home, TUNEWELL_PROGRESS="0")
         all_new_sizes()
+        new_mixes()
         checks_for_many_sizes()

@@ -52,7 +52,7 @@ def compare(function, key, args, kwargs, grid=(1,), label="", wrap=lambda kernel
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(TUNEWELL_HOME=home, TUNEWELL_PROGRESS="0")
-        x = torch.zeros(8, 8)
+        x = torch.randn(8, 8)
         compare(vector, ["n"], (x, x, x, 64), {})
         compare(vector, ["n"], (x, x, x, 64), {}, lambda meta: (1,), ", a grid function")
         compare(vector, ["n"], (x, x, x, 64), {}, label=", under heuristics", wrap=triton.heuristics({}))

@@ -11,7 +11,8 @@ import tunewell as tw
 from tunewell.backends import python
 from tunewell.catalog.open import open_database, open_store
 from tunewell.check.evidence import Evidence, Verdict, evidence_in, verdict
-from tunewell.check.kinds import Kinds, facts_of, own_tiles
+from tunewell.check.kind_numbers import Kinds
+from tunewell.check.kinds import facts_of, own_tiles
 
 pytestmark = [pytest.mark.usefixtures("primed"), pytest.mark.filterwarnings("ignore:.*fails its check")]
 

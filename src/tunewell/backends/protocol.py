@@ -37,6 +37,7 @@ class Call(NamedTuple):
     launching: Launching | None = None  # Where trials run in the caller, on PyTorch tensors.
     accumulated: Collection[str] = ()  # Outputs that it may add to by atomics, which their caller clears.
     grid: tuple[int, ...] = ()  # Extents that the kernel can see beside its arguments.
+    indices: Collection[str] = ()  # Arrays whose values go into addresses, where the source shows that.
     modes: Mapping[str, Any] = NOTHING  # What else belongs to the problem, such as `AUTOCAST`.
 
 

@@ -30,6 +30,15 @@ from tunewell.core.options import SCOPE
 
 MOST_ENTRIES = 1 << 16
 _MOST_COMPARED = 4
+_KNOWN_BY_IDENTITY = (
+    "dtype",
+    "device",
+    "function",
+    "builtin_function_or_method",
+    "method",
+    "partial",
+    "ufunc",
+)
 UNREADABLE = (TypeError, RuntimeError, Error)  # What reading or hashing a key raises if there is none.
 
 Reader = Callable[[Any], Hashable]
@@ -149,10 +158,11 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
     if (base := base_tensor(value)) is not value:
         return _array_part(base, name, watch).replace("{0}", "{0}.base")
     try:
-        if array_of(value, "") is not None:
-            return _other_array
+        is_array = array_of(value, "") is not None
     except Error:
-        return _other_array
+        is_array = True
+    if is_array:
+        return functools.partial(_other_array, watch.sensitivity.alignment)
     if is_exact or name in watch.bucketed:
         return _other_value
     if watch.kinds is None or is_stateless(value):
@@ -161,21 +171,31 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
 
 
 def _likenesses(names: Sequence[str], values: Sequence[Any], watch: Watch) -> list[str]:
-    """Expressions for which integers are equal, and which arrays are one. Of many, it only counts them."""
+    """Expressions for which integers are equal, and which arrays start at one address. Many are counted."""
     integers = [
         at for at, each in enumerate(values) if isinstance(each, int | np.integer) and type(each) is not bool
     ]
     arrays = [at for at, each in enumerate(values) if isinstance(each, np.ndarray) or is_tensor(each)]
+    if all(names[at] in watch.exact for at in integers):
+        integers = []
     parts = []
-    for group, test, spelling in (
-        (integers if any(names[at] not in watch.exact for at in integers) else [], "==", "x{}"),
-        (arrays, "is", "id(x{})"),
-    ):
-        if len(group) <= _MOST_COMPARED:
-            parts += [f"x{one} {test} x{other}" for one, other in itertools.combinations(group, 2)]
-        else:
-            parts.append(f"len({{{', '.join(map(spelling.format, group))}}})")
+    for group in [f"x{at}" for at in integers], [_address(values[at]).format(f"x{at}") for at in arrays]:
+        if len(group) > _MOST_COMPARED:
+            parts.append(f"len({{{', '.join(group)}}})")
+            continue
+        # Each is read once, in the first comparison that needs it.
+        spellings = [
+            iter([f"(read_{at} := {each})", *[f"read_{at}"] * len(group)]) for at, each in enumerate(group)
+        ]
+        parts += [f"{next(one)} == {next(other)}" for one, other in itertools.combinations(spellings, 2)]
     return parts
+
+
+def _address(array: Any) -> str:
+    if is_tensor(array):
+        return "{0}.data_ptr()"
+    # An array's pointer to its data follows the 16 bytes that every object starts with.
+    return "peek(id({0}) + 16).value" if layouts_are_known() else "{0}.ctypes.data"
 
 
 def _array_part(array: Any, name: str, watch: Watch) -> str:
@@ -183,20 +203,20 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
     sensitivity = watch.sensitivity
     if is_tensor(array):
         parts = ["{0}.dtype", *["{0}.get_device()"] * sensitivity.heeds_place]
-        strides, is_plain, address = "{0}.stride()", "{0}.is_contiguous()", "{0}.data_ptr()"
+        strides, is_plain = "{0}.stride()", "{0}.is_contiguous()"
     else:
         parts = ["{0}.dtype", "(flags := {0}.flags.num)"]
         strides, is_plain = "{0}.strides", "flags & 1"  # 1 is C order.
-        address = "peek(id({0}) + 16).value" if layouts_are_known() else "{0}.ctypes.data"
     if name in watch.exact:
         parts += ["{0}.shape", strides]
     else:
         if watch.kinds and (sensitivity.sees_extents or name in watch.bucketed):
             parts.append("(kind := {1}[{0}.shape])")
+            # The kind is negative where an axis has length 1, whose stride only `layout` heeds.
             is_plain = f"kind > 0 and {is_plain}"
         parts.append(f"{is_plain} or layout({{0}}.shape, {strides})")
     if sensitivity.alignment > 1:
-        parts.append(f"{address} & {sensitivity.alignment - 1}")
+        parts.append(f"{_address(array)} & {sensitivity.alignment - 1}")
     return ", ".join(parts)
 
 
@@ -205,9 +225,9 @@ def _layout(shape: Sequence[int], strides: Sequence[int]) -> Hashable:
     return order_of(shape, strides), full_order_of(shape, strides), packed_step(shape, strides)
 
 
-def _other_array(value: object) -> Hashable:
+def _other_array(alignment: int, value: object) -> Hashable:
     array = array_of(value, "")
-    return array and (array.dtype, array.shape, array.strides)
+    return array and (array.dtype, array.shape, array.strides, array.address % alignment)
 
 
 def _other_value(value: Any) -> Hashable:
@@ -215,7 +235,7 @@ def _other_value(value: Any) -> Hashable:
         return tuple([item if type(item) in SCALARS else _other_value(item) for item in value])
     if isinstance(value, np.ndarray) or is_tensor(value):
         return value.dtype, value.shape
-    if type(value).__name__ in ("dtype", "device", "function") or isinstance(value, np.generic | enum.Enum):
+    if type(value).__name__ in _KNOWN_BY_IDENTITY or isinstance(value, np.generic | enum.Enum):
         return value  # type: ignore[no-any-return]
     raise TypeError  # It may change in place, so such a call is resolved every time.
 

@@ -27,7 +27,8 @@ SMALL_INPUT = 16 << 20
 def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list[str]) -> Mapping[str, Any]:
     """The right outputs for these contents of the sandbox. `names` are the kernel's arguments."""
     try:
-        answer = _call_on_copies(reference, bench, contents)
+        with bench.running_reference(is_seeded=contents is not None):
+            answer = _call_on_copies(reference, bench, contents)
     except Exception as error:
         if is_out_of_memory(error):
             raise MemoryError from error
@@ -37,7 +38,6 @@ def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list
         )
         failure.summary = f"The reference raised {type(error).__name__}. Call `.tune()` to see where."
         raise failure from error
-    bench.may_have_idle_threads = True
     known = [*bench.stage.outputs, RETURN]
     if not isinstance(answer, Mapping) or not answer:
         what = "an empty dict" if isinstance(answer, Mapping) else f"a value of type {type(answer).__name__}"

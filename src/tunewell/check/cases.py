@@ -12,6 +12,7 @@ import numpy as np
 from tunewell.backends.protocol import Call
 from tunewell.check import seeding
 from tunewell.check.closeness import Numbers
+from tunewell.check.conditions import condition, state_of
 from tunewell.check.expected import Expected
 from tunewell.check.seeding import Fill
 from tunewell.check.standard import Standard
@@ -31,11 +32,11 @@ Truth = Callable[[Any], dict[str, Expected]]  # The right outputs for some conte
 
 
 class Untelling(Exception):
-    """No config could fail a check on this call. `arrays` are the integer ones that made it so."""
+    """No config could fail a check on this call. `conditions` are on the integer arrays that made it so."""
 
-    def __init__(self, arrays: Iterable[str]) -> None:
+    def __init__(self, conditions: Iterable[str]) -> None:
         super().__init__()
-        self.arrays = frozenset(arrays)
+        self.conditions = frozenset(conditions)
 
 
 class ReferenceFailed(Error):
@@ -88,22 +89,30 @@ class Cases:
             *(name for name in own.expected if is_named or own.changes(name)),
         }
         arrays = [each for each in stage.arrays if math.prod(each.data.shape)]
-        self.floats = [each for each in arrays if is_float(dtype_of(each.data))]
+        floats = [each for each in arrays if is_float(dtype_of(each.data))]
+        # Other values in these could send a write astray.
+        indices = [each for each in floats if each.name in call.indices]
+        self.floats = [each for each in floats if each.name not in call.indices]
         self._poor = {
             each.key
             for each in self.floats
             if seeding.is_poor(each.data) or (own.finite_share < 1 and not seeding.is_finite(each.data))
         }
-        self._inputs = [each for each in self.floats if each.name not in self._written]
+        self.inputs = [each for each in self.floats if each.name not in self._written]
         self.integers = [
             each for each in arrays if str(dtype_of(each.data)).startswith(("int", "uint", "bool"))
         ]
-        self._constant_integers = {
-            each.name
-            for each in self.integers
-            if each.name in call.arrays and math.prod(each.data.shape) > 1 and is_constant(each.data)
-        }
-        self.constant = self._constant_integers - self._written  # Inputs on which no case has varied data.
+        constant = [each for each in self.integers if is_constant(each.data)]
+        self._constant_integers = [each for each in constant if math.prod(each.data.shape) > 1]
+        # The arrays that no case has varied. A single integer counts if it is 0 or 1.
+        self.unvaried = [
+            each
+            for each in (
+                *self._constant_integers,
+                *(each for each in constant + indices if seeding.is_poor(each.data)),
+            )
+            if each.name not in self._written
+        ]
         # A function that names no outputs may write any array, and the reference says nothing of these.
         self.unnamed = [
             each
@@ -111,10 +120,20 @@ class Cases:
             if each.name in call.arrays and each.name in stage.outputs and each.name not in self._written
         ]
 
+    def conditions(self) -> list[str]:
+        """What a pass on these cases rests on."""
+        tells = any(each.tells for each in self.for_everyone())
+        return self._conditions_on([*self.unvaried, *([] if tells else filter(self.is_poor, self.inputs))])
+
+    def _conditions_on(self, arrays: list[Held]) -> list[str]:
+        return list(
+            {condition(each.name, state_of(each.data)) for each in arrays if each.name in self._call.arrays}
+        )
+
     @lazy
     def _has_good_data(self) -> bool:
         """Whether the caller's floats can show a fault without help."""
-        data = self._inputs or self.floats
+        data = self.inputs or self.floats
         return not data or any(each.key not in self._poor and math.prod(each.data.shape) > 2 for each in data)
 
     def for_everyone(self) -> list[Case]:
@@ -131,10 +150,14 @@ class Cases:
     def seeded(self) -> list[Case]:
         """With other inputs, and then with other contents in the outputs too."""
         cases, base = [], self.own
-        inputs = [each for each in self._inputs if each.key in self._poor]
+        inputs = [each for each in self.inputs if each.key in self._poor]
         if case := self.seeded_from(base, inputs, " on seeded inputs"):
-            self.as_optional(case, self._has_good_data or not self.follows_data(case, base))
+            # Few values in a pattern, as in an identity matrix, may be all that the kernel is meant for.
+            has_pattern = base.tells and not all(is_constant(each.data) for each in inputs)
+            self.as_optional(case, self._has_good_data or has_pattern or not self.follows_data(case, base))
             cases.append(base := case)
+        else:
+            self.unvaried += inputs
         outputs = [
             each for each in self.floats if each.key not in base.fills and self._hides_faults(each, base)
         ]
@@ -153,6 +176,8 @@ class Cases:
         """Raises `Untelling` if the others tell nothing."""
         if case in self.seeded:
             self.seeded.remove(case)
+            if not any(each.key in self.richest().fills for each in self.inputs):
+                self.unvaried += [each for each in self.inputs if each.key in case.fills]
             self.require_telling()
 
     def is_poor(self, array: Held) -> bool:
@@ -175,7 +200,7 @@ class Cases:
         is_scaled_to_nothing = any(isinstance(each, float | np.floating) for each in zeros)
         is_suspect = call.declared or self._constant_integers or self.richest().finite_share == 0
         if has_no_work or (is_suspect and not is_scaled_to_nothing):
-            raise Untelling(self._constant_integers)
+            raise Untelling(self._conditions_on(self._constant_integers))
 
     def nudged(self, case: Case, number: int, share: float | None = None) -> Case | None:
         """`case` with all its floats moved a little, in another way for each `number`."""
@@ -184,8 +209,14 @@ class Cases:
 
     def coarse(self, case: Case) -> Case | None:
         """`case` with floats that bfloat16 holds exactly. Masks and cleared outputs keep their pattern."""
-        arrays = [each for each in self.floats if each.key not in self._poor or each.key in case.fills]
-        others = dict.fromkeys(self._poor - case.fills.keys(), (seeding.truncated,))
+        # Equal terms all round the same way, which looks like a fault, so constant inputs are seeded too.
+        varied = {
+            *case.fills,
+            *(each.key for each in self.inputs if not self._has_good_data and is_constant(each.data)),
+        }
+        kept = {each.key for each in self.floats if self.is_poor(each) or seeding.is_mask(each.data)} - varied
+        arrays = [each for each in self.floats if each.key not in kept]
+        others = dict.fromkeys(kept, (seeding.truncated,))
         base = Case({**case.fills, **others}, None, case.expected)
         return self._kept(
             case,
@@ -248,7 +279,6 @@ class Cases:
             except MemoryError:
                 if not base.tells:
                     raise
-                self.constant |= {each.name for each in arrays if is_constant(each.data)} - self._written
                 return best
             if case and (best is None or case.finite_share > best.finite_share):
                 best = case

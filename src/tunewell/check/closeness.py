@@ -133,7 +133,7 @@ class Numbers:
                     excess = distance - limits.allowed(have, want)
                 right = are_equal(have, want) | ((excess <= 0) & (distance < math.inf))
             else:
-                excess = ~right * math.inf
+                excess = (~right + 1) * math.inf
             if not right.all():
                 yield start + np.flatnonzero(on_host(~right)), on_host(excess[~right])
 

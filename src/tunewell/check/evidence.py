@@ -13,7 +13,6 @@ from tunewell.core.values import Config, canonical
 # A config is tried on each new mix of sizes until it has failed this often. Then all that is like a failure
 # is avoided, since the mixes of several sizes could be thousands.
 _MOST_FAILURES = 12
-IS_ZERO = " = 0"
 
 
 class Evidence(NamedTuple):
@@ -24,17 +23,20 @@ class Evidence(NamedTuple):
     sizes: Sizes
     passed: bool
     taken: str
-    # It holds only while these arrays are constant, as they were. A name may end in `IS_ZERO`.
-    constant: Sequence[str] = ()
+    conditions: Sequence[str] = ()  # It holds only for data that meets these. See `check.conditions`.
 
     def as_note(self, winner: Config) -> dict[str, Any]:
         """For a decision. A note that names no config is about the winner."""
         note = self._asdict()
-        if not self.constant:
-            del note["constant"]
+        if not self.conditions:
+            del note["conditions"]
         if canonical(self.config) == canonical(winner):
             del note["config"]
         return note
+
+
+def array_in(condition: str) -> str:
+    return condition.partition(" ")[0]
 
 
 class Verdict(enum.Enum):
@@ -45,10 +47,10 @@ class Verdict(enum.Enum):
 
 class Finding(NamedTuple):
     verdict: Verdict
-    constant: frozenset[str] = frozenset()  # It is trusted only for as long as these arrays are constant.
+    conditions: frozenset[str] = frozenset()  # It is trusted only for as long as the data meets these.
 
 
-def verdict(held: Iterable[Evidence], sizes: Sizes, is_constant: Callable[[str], bool]) -> Finding:
+def verdict(held: Iterable[Evidence], sizes: Sizes, holds: Callable[[str], bool]) -> Finding:
     """For a call with these sizes, from the evidence on one config in one scope."""
     history = sorted(held, key=lambda each: (each.taken, not each.passed))
     if not history:
@@ -59,20 +61,21 @@ def verdict(held: Iterable[Evidence], sizes: Sizes, is_constant: Callable[[str],
     wanted, (passes, failures) = facts_of(sizes, tiles), _standing(history, tiles)
     shown: frozenset[Fact] = frozenset().union(*(facts for facts, _ in passes))
     for failure in failures:
+        # What no pass has shown is to blame. If passes have shown all of it, the combination is.
         suspects = failure - shown or failure
         if suspects <= wanted or (len(failures) >= _MOST_FAILURES and (failure - shown) & wanted):
             return Finding(Verdict.WRONG)
     for usable in (
-        [(facts, each) for facts, each in passes if not each.constant],
-        [(facts, each) for facts, each in passes if all(map(is_constant, each.constant))],
+        [(facts, each) for facts, each in passes if not each.conditions],
+        [(facts, each) for facts, each in passes if all(map(holds, each.conditions))],
     ):
         if usable and wanted <= frozenset().union(*(facts for facts, _ in usable)):
-            return Finding(Verdict.TRUSTED, frozenset(name for _, each in usable for name in each.constant))
+            return Finding(Verdict.TRUSTED, frozenset(name for _, each in usable for name in each.conditions))
     return Finding(Verdict.CHECK_FIRST)
 
 
 def _is_exactly(evidence: Evidence, sizes: Sizes) -> bool:
-    return not evidence.constant and all(
+    return not evidence.conditions and all(
         value in evidence.sizes.get(name, ()) for name, values in sizes.items() for value in values
     )
 
@@ -103,16 +106,18 @@ def evidence_in(record: StoredDecision | Measurement) -> Iterator[Evidence]:
         outcome = {"config": record.config, "passed": record.status == "ok", "taken": record.taken}
         notes = [{**record.notes, **outcome}] if is_check(record) else []
     for note in notes:
-        if isinstance(note, Mapping) and _is_sound(note := {"config": record.config, "constant": [], **note}):
+        if isinstance(note, Mapping) and _is_sound(
+            note := {"config": record.config, "conditions": [], **note}
+        ):
             yield Evidence(*map(note.get, Evidence._fields))  # type: ignore[arg-type]
 
 
 def _is_sound(note: Mapping[str, Any]) -> bool:
     """A file's notes may be anything, and what cannot be read is no evidence."""
-    kinds = {"config": dict, "scope": str, "sizes": dict, "passed": bool, "taken": str, "constant": list}
+    kinds = {"config": dict, "scope": str, "sizes": dict, "passed": bool, "taken": str, "conditions": list}
     return (
         all(type(note.get(name)) is kind for name, kind in kinds.items())
-        and all(type(name) is str for name in note["constant"])
+        and all(type(name) is str for name in note["conditions"])
         and all(type(values) is list for values in note["sizes"].values())
         and all(type(value) is int for values in note["sizes"].values() for value in values)
     )

@@ -47,17 +47,14 @@ def _with_both_signs(cases: Cases, call: Call, is_in_worker: bool) -> Case | Non
         if not cases.is_poor(each)
         and (each.name in call.declared or not only_outputs)
         and _has_one_sign(each)
+        and not seeding.is_mask(each.data)
     ]
     if not cases.allows_signs or sum(each.data.nbytes for each in arrays) > _MOST_SIGNED_BYTES:
         return None
-    base, cause = cases.richest(), " on seeded inputs"
-    if arrays and all(
-        math.prod(each.data.shape) < _FEW for each in arrays
-    ):  # Chance may not change their signs.
-        return cases.as_optional(
-            cases.made(base, dict.fromkeys((each.key for each in arrays), seeding.negated), cause)
-        )
-    return cases.as_optional(cases.seeded_from(base, arrays, cause))
+    fills = {
+        each.key: seeding.negated if math.prod(each.data.shape) < _FEW else seeding.centred for each in arrays
+    }
+    return cases.as_optional(cases.made(cases.richest(), fills, " on seeded inputs")) if fills else None
 
 
 def _from_zeros(cases: Cases) -> Case | None:
@@ -73,7 +70,7 @@ def _from_zeros(cases: Cases) -> Case | None:
 
 def _from_own_result(cases: Cases, call: Call, is_in_worker: bool) -> Case | None:
     """Integer zeros hide whether an output is added to or overwritten. Its own result invents no integer."""
-    base, fills = cases.richest(), {}
+    base, fills, still_constant = cases.richest(), {}, []
     for each in _outputs(cases, base, cases.integers):
         # A count may be used as an index, and only the worker can contain a write that goes astray.
         if is_constant(each.data) and (is_in_worker or call.launching is None):
@@ -82,11 +79,12 @@ def _from_own_result(cases: Cases, call: Call, is_in_worker: bool) -> Case | Non
             fills[each.key] = functools.partial(
                 seeding.repeat_into, values=on_host(numbers.values).reshape(-1)
             )
-    return (
-        cases.as_optional(cases.made(base, fills, " when the output starts from its result"))
-        if fills
-        else None
-    )
+            if is_constant(numbers.values) and numbers.size > 1:
+                still_constant.append(each)
+    case = cases.made(base, fills, " when the output starts from its result") if fills else None
+    if case and not all(new.equals(old) for new, old in zip(case.leaves(), base.leaves(), strict=False)):
+        cases.unvaried += still_constant  # They are inputs too.
+    return cases.as_optional(case)
 
 
 def _outputs(cases: Cases, case: Case, arrays: list[Held]) -> Iterator[Held]:

@@ -13,7 +13,7 @@ from tunewell.check import seeding
 from tunewell.check.callbacks import SMALL_INPUT, ask_check, ask_reference, is_fresh
 from tunewell.check.cases import RETURN, Case, Cases, Untelling
 from tunewell.check.closeness import precision_of
-from tunewell.check.evidence import IS_ZERO
+from tunewell.check.conditions import ZEROS, condition
 from tunewell.check.expected import Expected, Mismatch
 from tunewell.check.extras import extra_cases, with_accumulators_seeded
 from tunewell.check.standard import Standard
@@ -21,7 +21,7 @@ from tunewell.check.values import dtype_of, is_constant, is_float
 from tunewell.measure.bench import Bench, memory_errors
 from tunewell.measure.executors import Candidate
 from tunewell.measure.isolation import DeviceSpoilt, Failed
-from tunewell.measure.sandbox import Held
+from tunewell.measure.sandbox import NO_SHIFTS, Held, Shifts
 
 
 class Peers(Protocol):
@@ -55,10 +55,14 @@ class Judge:
         return self._standard.against == "default" and self.trusted is None
 
     @property
-    def constant(self) -> list[str]:
-        """What the arrays of a call must be for the last confirmation to hold, as `values.holds` reads it."""
-        constant = self._cases.constant & self._call.arrays.keys() if self._cases else ()
-        return sorted([*constant, *(name + IS_ZERO for name in self._cleared)])
+    def conditions(self) -> list[str]:
+        """What the arrays of a call must be for the last confirmation to hold."""
+        unvaried = self._cases.conditions() if self._cases else []
+        return sorted([*unvaried, *(condition(name, ZEROS) for name in self._cleared)])
+
+    @property
+    def has_finite_inputs(self) -> bool:
+        return self._cases is None or all(seeding.is_finite(each.data) for each in self._cases.inputs)
 
     def look(self, candidate: Candidate) -> None:
         """What every candidate must pass."""
@@ -81,7 +85,9 @@ class Judge:
             more = [each for each in cases.seeded if each not in done]
             if not (candidate is self.trusted and self._standard.is_lenient):
                 more += extra_cases(cases, self._call, candidate.remote is not None)
-            self._examine(candidate, more or done[-1:] * again)
+            if again and not more:
+                more = done[-1:]
+            self._examine(candidate, more)
             self._cleared = self._needing_zeros(candidate) if self._call.accumulated else []
             if self._standard.reference and cases.unnamed:
                 self._require_inputs_kept(candidate)
@@ -124,11 +130,11 @@ class Judge:
                 if is_read:
                     raise Failed("wrong_result", f"it changes the input {array.name}")
 
-    def passes_shifted(self, candidate: Candidate, shift: int) -> bool:
-        """Whether a compiled candidate is also right with every array moved by so many bytes."""
+    def passes_shifted(self, candidate: Candidate, shifts: Shifts) -> bool:
+        """Whether a compiled candidate is also right with its arrays moved so."""
         case = self._cases.for_everyone()[-1] if self._cases else Case({}, None, {})
         try:
-            with self._results(candidate, case, shift) as results:
+            with self._results(candidate, case, shifts) as results:
                 return self._mismatch(case, results) is None
         except Failed:
             return False
@@ -158,6 +164,7 @@ class Judge:
         return self._cases
 
     def _examine(self, candidate: Candidate, cases: list[Case]) -> None:
+        """Drops each optional case that the default fails too."""
         assert self._cases is not None
         if candidate is self.trusted and self._standard.is_lenient:
             # It may differ from itself, as by the order of atomics, and is still the best there is.
@@ -196,6 +203,7 @@ class Judge:
         raise Failed("wrong_result", mismatch.reason + case.cause, mismatch.detail + case.cause) from mismatch
 
     def _default_fails(self, candidate: Candidate, case: Case) -> bool:
+        """A case that the default passes is binding from then on."""
         if (default := self._peers.default()) is None:
             return False
         if default is not candidate:
@@ -207,7 +215,10 @@ class Judge:
         return default is candidate
 
     def _is_excused(self, candidate: Candidate) -> bool:
-        """Whether it differs from the trusted config by how much it writes, and is not at fault."""
+        """Whether it differs from the trusted config by how much it writes, and is not at fault.
+
+        If it does more of the work, it becomes the trusted one.
+        """
         is_lenient = self._standard.is_lenient
         if self._standard.against != "default" or not (is_lenient or self._leaves_unwritten()):
             return False
@@ -251,11 +262,11 @@ class Judge:
 
     @contextlib.contextmanager
     def _results(
-        self, candidate: Candidate, case: Case, shift: int = 0, asks: bool = True
+        self, candidate: Candidate, case: Case, shifts: Shifts = NO_SHIFTS, asks: bool = True
     ) -> Iterator[Mapping[str, Any]]:
         stage = self._bench.stage
         quietly = np.errstate(all="ignore") if case.fills else contextlib.nullcontext()
-        with quietly, self._bench.run(candidate, case.contents, shift) as ran:
+        with quietly, self._bench.run(candidate, case.contents, shifts) as ran:
             yield {**(ran.arguments or stage.arguments()).named, RETURN: ran.result}
             if asks and callable(check := self._standard.check):
                 ask_check(check, candidate.config, ran.arguments or stage.arguments(SMALL_INPUT))

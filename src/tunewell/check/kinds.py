@@ -7,20 +7,18 @@ checked, and not their product.
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tunewell.backends.protocol import AUTOCAST, Call, Sensitivity
-from tunewell.backends.warm_keys import MOST_ENTRIES, real_kind
+from tunewell.backends.protocol import AUTOCAST, ORDINARY_ALIGNMENT, Call, Sensitivity
+from tunewell.backends.warm_keys import real_kind
 from tunewell.core.arrays import SCALARS, Array, alignment_of, array_of, is_tensor, tensor_array
-from tunewell.core.dynamo import untraced
 from tunewell.core.nesting import visible_in
 from tunewell.core.values import Config, Problem
 
@@ -30,10 +28,11 @@ Sizes = dict[str, list[int]]
 Fact = Hashable
 
 ALIGNMENT = ".alignment"
+_APART, _MOST_PAIRED = " - ", 6
 _HIDDEN_TILES = (2, 4, 8, 16, 32, 64, 128, 256)  # A source may have tiles that are no parameters.
-_LARGEST_DIVISOR = 1024
-_SMALL = 1 << 14  # In a larger sum, a few missing terms can be within the tolerance.
-_VECTOR = 8  # Stands for the tile of a config that has none.
+LARGEST_DIVISOR = 1024
+SMALL = 1 << 14  # In a larger sum, a few missing terms can be within the tolerance.
+VECTOR = 8  # Stands for the tile of a config that has none.
 _NO_TILES = ("num_warps", "num_stages", "num_ctas", "maxnreg", "alternative")
 _MOST_TILES = 12
 
@@ -60,8 +59,6 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
             traits.append(trait)
         for axis, extent in enumerate(array.shape if sensitivity.sees_extents else ()):
             note_size(f"{name}.shape[{axis}]", extent)
-        if sensitivity.alignment > 1 and array.size:
-            note_size(name + ALIGNMENT, alignment_of(array.address, sensitivity.alignment))
 
     for name, value in call.named.items():
         if array := call.arrays.get(name):
@@ -85,18 +82,33 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
     for name, array in call.arrays.items():
         if array.size and (first := first_at.setdefault(array.address, name)) != name:
             traits.append([name, "is", first])
+    if sensitivity.alignment > 1:
+        addresses = {name: array.address for name, array in call.arrays.items() if array.size}
+        sizes |= alignments_of(addresses, sensitivity.alignment)
     for axis, extent in enumerate(call.grid):
         note_size(f"(grid)[{axis}]", extent)
     return Situation([*traits, problem.get(AUTOCAST)], sizes)
 
 
-def shifted(sizes: Sizes, call: Call, shift: int, widest: int) -> Sizes:
-    """`sizes`, with the alignments that the arrays have when each is moved by `shift` bytes."""
-    more = dict(sizes)
-    for name, array in call.arrays.items():
-        if known := sizes.get(name + ALIGNMENT):
-            more[name + ALIGNMENT] = sorted({*known, alignment_of(array.address + shift, widest)})
-    return more
+def alignments_of(addresses: Mapping[str, int], widest: int) -> Sizes:
+    """Of each array, and of the distance between two: a kernel may align one and assume that of another."""
+    pairs = itertools.combinations(list(addresses)[:_MOST_PAIRED], 2) if widest > ORDINARY_ALIGNMENT else ()
+    distances = {f"{one}{_APART}{other}": addresses[one] - addresses[other] for one, other in pairs}
+    return {
+        name + ALIGNMENT: [alignment_of(each, widest)] for name, each in {**addresses, **distances}.items()
+    }
+
+
+def ordinary_placements(names: Sequence[str], widest: int) -> Iterator[dict[str, int]]:
+    """A few sets of addresses which between them show every alignment that NumPy gives new arrays."""
+    if widest > ORDINARY_ALIGNMENT:
+        yield from (dict.fromkeys(names, each) for each in (0, 32, 16) if each < widest)
+        for bit in range((min(len(names), _MOST_PAIRED) - 1).bit_length()):
+            yield {name: ORDINARY_ALIGNMENT * (at >> bit & 1) for at, name in enumerate(names)}
+
+
+def merged(one: Sizes, other: Sizes) -> Sizes:
+    return one | {name: sorted({*one.get(name, ()), *values}) for name, values in other.items()}
 
 
 def own_tiles(config: Config) -> tuple[int, ...]:
@@ -111,24 +123,32 @@ def own_tiles(config: Config) -> tuple[int, ...]:
 
 
 @functools.lru_cache(1024)
-def _all_tiles(own: tuple[int, ...]) -> frozenset[int]:
+def all_tiles(own: tuple[int, ...]) -> frozenset[int]:
     """A product counts too, as of a block and its unrolling."""
     return frozenset([*_HIDDEN_TILES, *own, *(one * other for one, other in itertools.combinations(own, 2))])
 
 
 def facts_of(sizes: Sizes, own: tuple[int, ...]) -> frozenset[Fact]:
     """What passing on these sizes shows, for a config with these `own_tiles`."""
-    return frozenset(_facts(sizes, own))
+    return _known_facts(tuple((name, *values) for name, values in sizes.items()), own)
+
+
+@functools.lru_cache(4096)
+def _known_facts(rows: tuple[tuple[Any, ...], ...], own: tuple[int, ...]) -> frozenset[Fact]:
+    return frozenset(_facts({name: values for name, *values in rows}, own))
 
 
 def _facts(sizes: Sizes, own: tuple[int, ...]) -> Iterator[Fact]:
-    tiles, counts = _all_tiles(own), sorted(name for name in sizes if not name.endswith(ALIGNMENT))
+    tiles, counts = all_tiles(own), sorted(name for name in sizes if not name.endswith(ALIGNMENT))
     for name in sizes.keys() - counts:
-        yield from ((name, value) for value in sizes[name])
+        if _APART in name:  # Arrays that lie further out of step are the harder case.
+            yield from ((name, 1 << bits) for bits in range(7) if 1 << bits >= min(sizes[name], default=128))
+        else:
+            yield from ((name, value) for value in sizes[name])
     for name in counts:
         for value in sizes[name]:
-            yield name, "divisor", math.gcd(value, _LARGEST_DIVISOR), value < 0, value < max(own, default=0)
-            yield from [(name, "small")] if value < _SMALL else ()
+            yield name, "divisor", math.gcd(value, LARGEST_DIVISOR), value < 0, value < max(own, default=0)
+            yield from [(name, "small")] if value < SMALL else ()
             yield from ((name, "over two of", tile) for tile in own if value > 2 * tile)
             for tile in tiles:
                 yield name, tile, value < tile, value == tile, value % tile == 0
@@ -137,83 +157,6 @@ def _facts(sizes: Sizes, own: tuple[int, ...]) -> Iterator[Fact]:
         if one.rpartition("[")[0] == other.rpartition("[")[0] and sizes[one] != sizes[other]:
             yield "unequal", one, other
     # The corner where two remainders meet often has code of its own.
-    for tile in own or [_VECTOR]:
+    for tile in own or [VECTOR]:
         ragged = [name for name in counts if any(value % tile for value in sizes[name])]
         yield from ((tile, *pair) for pair in itertools.combinations(ragged, 2))
-
-
-class Kinds:
-    """Numbers the kinds of size for the warm path, finely enough for every config that it has `learned`.
-
-    `traits` give what else the answer depends on for an argument, such as its bucket. When a config brings
-    new tiles, all kinds get new numbers, so the keys that gates hold stop matching.
-    """
-
-    def __init__(self, traits: Mapping[str, Sequence[Callable[[Any], Any]]]) -> None:
-        self._serial = itertools.count(1)
-        self._tiles: frozenset[int] = frozenset()
-        self._own: frozenset[int] = frozenset()
-        self._numbering = _Numbering(self._tiles, self._own, self._serial)
-        self._plain = _Memo(self, ())
-        self._named = {name: _Memo(self, each) for name, each in traits.items()}
-
-    def of(self, name: str) -> Mapping[Any, int]:
-        """From this argument's value, or its shape, to a number for its kind and its traits."""
-        return self._named.get(name, self._plain)
-
-    def learn(self, config: Config) -> None:
-        tiles = _all_tiles(own := own_tiles(config))
-        if not (tiles <= self._tiles and self._own.issuperset(own)):
-            self._tiles, self._own = self._tiles | tiles, self._own.union(own)
-            self._numbering = _Numbering(self._tiles, self._own, self._serial)
-            for memo in self._plain, *self._named.values():
-                memo.clear()
-
-
-class _Numbering(dict[Hashable, int]):
-    def __init__(self, tiles: Collection[int], own: Collection[int], serial: Iterator[int]) -> None:
-        self._modulus = math.lcm(_LARGEST_DIVISOR, *tiles)
-        self._edges = sorted(
-            {0, 1, _SMALL, *tiles, *(tile + 1 for tile in tiles), *(2 * tile + 1 for tile in own)}
-        )
-        self._serial = serial
-
-    def kind(self, value: Any) -> Hashable:
-        if type(value) is int:
-            return math.gcd(value, self._modulus), bisect.bisect(self._edges, value)
-        if isinstance(value, tuple):
-            return *map(self.kind, value), *map(value.index, value)
-        if isinstance(value, int | float | np.number | np.bool_):
-            return self.kind(int(value)) if float(value).is_integer() else None
-        return value  # type: ignore[no-any-return]
-
-    def __missing__(self, kind: Hashable) -> int:
-        if len(self) >= MOST_ENTRIES:
-            self.clear()
-        return self.setdefault(kind, next(self._serial))
-
-
-class _Memo(dict[Any, int]):
-    """A value that it has met costs no Python call."""
-
-    def __init__(self, kinds: Kinds, traits: Sequence[Callable[[Any], Any]]) -> None:
-        self._kinds, self._traits = kinds, traits
-
-    @untraced  # A launcher in C calls it.
-    def __missing__(self, value: Any) -> int:
-        numbering, is_shape = self._kinds._numbering, isinstance(value, tuple)
-        try:
-            traits = [trait(tuple(value) if is_shape else value) for trait in self._traits]
-        except Exception:
-            raise TypeError from None  # The slow path meets it again, and words the error.
-        number = numbering[
-            numbering.kind(value), *[tuple(each) if type(each) is list else each for each in traits]
-        ]
-        if is_shape and len(value) > 1 and 1 in value:
-            number = -number
-        if len(self) >= MOST_ENTRIES:
-            self.clear()
-        self[value] = number
-        if numbering is not self._kinds._numbering:  # Another thread has learned a config meanwhile.
-            self.pop(value, None)
-        return number

@@ -36,9 +36,14 @@ def is_poor(array: Any) -> bool:
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
     commonest = np.count_nonzero(ordered == ordered[len(ordered) // 2])
     is_padded = len(sample) > _LEAST_PADDING and (sample[-_LEAST_PADDING:] == sample[-1]).all()
-    return bool(
-        is_padded or distinct <= 2 or commonest >= _MOSTLY * len(ordered) or not np.isfinite(ordered).all()
-    )
+    has_few = distinct <= 2 and not is_mask(sample)
+    return bool(is_padded or has_few or commonest >= _MOSTLY * len(ordered) or not np.isfinite(ordered).all())
+
+
+def is_mask(array: Any) -> bool:
+    """Right configs may agree only on zeros and ones, as where one multiplies and another selects."""
+    sample = sample_of(array, _SAMPLED)
+    return bool(((sample == 0) | (sample == 1)).all())
 
 
 def is_finite(array: Any) -> bool:
@@ -88,6 +93,14 @@ def truncated(target: Any) -> None:
     if dtype_of(target) == "float32":
         bits = np.ascontiguousarray(on_host(values_of(target))).reshape(-1).view(np.int32)
         repeat_into(target, (bits & -(1 << 16)).view(np.float32))
+
+
+def centred(target: Any) -> None:
+    """Gives it both signs, and keeps its order, ties and symmetry, on which a kernel may rely."""
+    if not is_packed(dtype_of(target)):
+        values = on_host(values_of(target)).reshape(-1)
+        sample = np.sort(sample_of(values, _SAMPLED))
+        repeat_into(target, values - sample[len(sample) // 2 - 1 :][:2].mean())
 
 
 def negated(target: Any) -> None:

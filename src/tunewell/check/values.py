@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.check.evidence import IS_ZERO
 from tunewell.core.arrays import array_of, is_tensor
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ Values = Any  # A NumPy array in a dtype that NumPy can compute with, or a tenso
 
 # Elements at a time, so that comparing needs no large temporary.
 _PIECE_ON_HOST, _PIECE_ON_DEVICE = 1 << 16, 1 << 24
-_SAMPLED_WHEN_WARM = 1024
+_SAMPLED = 1024
 _FOUR_BIT_FLOATS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -102,16 +101,9 @@ def sample_of(values: Values, most: int) -> NDArray[Any]:
 
 
 def is_constant(array: Any) -> bool:
-    """Whether it holds one value throughout, as far as a sample shows. A warm call may ask this."""
-    if not isinstance(array, np.ndarray) and not is_tensor(array):
-        array = values_of(array)
-    sample = sample_of(array, _SAMPLED_WHEN_WARM)
+    """Whether it holds one value throughout, as far as a sample shows."""
+    sample = sample_of(array, _SAMPLED)
     return sample.tobytes() == sample[:1].tobytes() * len(sample)
-
-
-def holds(condition: str, array: Any) -> bool:
-    """`condition` is an array's name, for "it is constant", or that with `IS_ZERO`."""
-    return is_constant(array) and not (condition.endswith(IS_ZERO) and sample_of(values_of(array), 1).any())
 
 
 def _computable(values: Values) -> Values:

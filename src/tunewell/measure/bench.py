@@ -16,7 +16,9 @@ from tunewell.measure.crashes import CrashLog
 from tunewell.measure.executors import Candidate, Executor, InCaller, InWorker, Ran, is_out_of_memory
 from tunewell.measure.isolation import Failed, Overrun
 from tunewell.measure.race import CLEAR_LOSER, median, spread_of
+from tunewell.measure.sandbox import NO_SHIFTS, Shifts
 from tunewell.measure.stage import Stage
+from tunewell.measure.watchdog import Overdue, Watchdog
 
 if TYPE_CHECKING:
     from tunewell.measure.tensor_stage import TensorStage
@@ -33,6 +35,7 @@ _TICK_SECONDS = 0.005  # Linux may count another thread's time no more often tha
 _FIRST_SECONDS, _LEAST_SECONDS, _TIMES_THE_BEST = 60.0, 5.0, 100
 _PYTHON_SECONDS = 120.0
 _GRACE_SECONDS = 0.5
+_LEAST_SEEDED_SECONDS = 2.0  # A loop may never end on data that the kernel is not meant for.
 
 _T = TypeVar("_T")
 
@@ -71,10 +74,12 @@ class Bench(contextlib.ExitStack):
         super().__init__()
         self._timeout, self._crashes = timeout, crashes
         self._best_ms = math.inf
+        self._slowest_ms = 0.0  # of the runs for a check
         self.seconds_left: Callable[[], float] = lambda: math.inf  # of the whole search
         self._pace: dict[Hashable, float] = {}  # Milliseconds for a call, as far as is known.
         self._last: Candidate | str | None = None  # What last ran from the caller's data, or "timing".
-        self.may_have_idle_threads = False  # Set by whoever runs a reference.
+        self._may_have_idle_threads = False
+        self._watchdog: Watchdog | None = None
         self._launching = call.launching
         self.has_own_timer = bool(call.launching and call.launching.timer)
         self.stage: Stage | TensorStage
@@ -93,20 +98,23 @@ class Bench(contextlib.ExitStack):
                 undo.callback(self._in_worker.close)
             self.push(undo.pop_all())
 
-    def reset(self, contents: Any = None, shift: int = 0) -> None:
+    def reset(self, contents: Any = None, shifts: Shifts = NO_SHIFTS) -> None:
         self._last = None
-        self.stage.reset(contents, shift)
+        self.stage.reset(contents, shifts)
 
     @contextlib.contextmanager
-    def run(self, candidate: Candidate, contents: Any = None, shift: int = 0) -> Iterator[Ran]:
+    def run(self, candidate: Candidate, contents: Any = None, shifts: Shifts = NO_SHIFTS) -> Iterator[Ran]:
         """Once, untimed but for a rough pace. Its outputs are good until the block ends."""
-        ran = self._ran(candidate, contents, shift)
+        ran = self._ran(candidate, contents, shifts)
+        self._slowest_ms = max(
+            self._slowest_ms, ran.nanoseconds / 1e6 if is_valid_time(ran.nanoseconds) else 0
+        )
         try:
             if name := self.stage.overrun():
                 if candidate.remote and self._in_worker:
                     self._in_worker.distrust()
                 raise Overrun("wrong_result", f"it wrote outside {name}")
-            if is_plain := contents is None and not shift:
+            if is_plain := contents is None and not shifts:
                 self.stage.note_writes()
                 is_timed = is_valid_time(ran.nanoseconds)
                 self._pace[candidate.variant.identity] = ran.nanoseconds / 1e6 if is_timed else math.inf
@@ -116,16 +124,35 @@ class Bench(contextlib.ExitStack):
                 ran.finish()
         self._last = candidate if is_plain else None
 
-    def _ran(self, candidate: Candidate, contents: Any, shift: int) -> Ran:
+    def _ran(self, candidate: Candidate, contents: Any, shifts: Shifts) -> Ran:
         executor = self._executor(candidate)
-        self.reset(contents, shift)
+        self.reset(contents, shifts)
         try:
-            return self._limited(candidate, functools.partial(executor.run, candidate))
+            return self._limited(candidate, functools.partial(executor.run, candidate), contents is not None)
         except Failed as failure:
             # An earlier candidate may have spoilt the worker, so only a crash in a new one counts.
             if failure.status != "crash" or not isinstance(executor, InWorker) or not executor.has_run_others:
                 raise
-        return self._ran(candidate, contents, shift)
+        return self._ran(candidate, contents, shifts)
+
+    def seeded_seconds(self) -> float:
+        """How long a run on seeded data may take."""
+        return self._timeout or max(_LEAST_SEEDED_SECONDS, _TIMES_THE_BEST * self._slowest_ms / 1e3)
+
+    @contextlib.contextmanager
+    def running_reference(self, is_seeded: bool) -> Iterator[None]:
+        """On the caller's data it takes as long as it likes, and that sets its limit on seeded data."""
+        started = time.monotonic()
+        if is_seeded and self._watchdog is None:
+            self._watchdog = self.enter_context(contextlib.closing(Watchdog()))
+        seconds = self.seeded_seconds() if is_seeded else math.inf
+        try:
+            with self._watchdog.limit(seconds) if self._watchdog else contextlib.nullcontext():
+                yield
+        except Overdue:
+            raise TimeoutError(f"it did not finish in {seconds:g} s") from None
+        self._slowest_ms = max(self._slowest_ms, 1e3 * (time.monotonic() - started))
+        self._may_have_idle_threads = True
 
     def pace_of(self, candidate: Candidate) -> float:
         """Milliseconds for a call, as far as is known."""
@@ -153,8 +180,8 @@ class Bench(contextlib.ExitStack):
 
     def sample(self, candidate: Candidate, warm: bool = False) -> float | None:
         """Milliseconds for one call of a checked candidate, or None if the clock's answer is not valid."""
-        if self.may_have_idle_threads:
-            self.may_have_idle_threads = False
+        if self._may_have_idle_threads:
+            self._may_have_idle_threads = False
             _let_threads_settle()
         if self._last is not candidate and self._last != "timing":
             self.reset()
@@ -187,9 +214,10 @@ class Bench(contextlib.ExitStack):
             self._crash_log = self.enter_context(CrashLog(self._crashes))
         return self._in_caller
 
-    def _limited(self, candidate: Candidate, run: Callable[[float], _T]) -> _T:
+    def _limited(self, candidate: Candidate, run: Callable[[float], _T], is_seeded: bool = False) -> _T:
         """Once there is a winner to fall back on, no run outlasts the search by much."""
         seconds = self._seconds(candidate)
+        seconds = min(seconds, self.seeded_seconds()) if is_seeded else seconds
         left = max(self.seconds_left(), 0) + _GRACE_SECONDS + 2 * self._best_ms / 1e3
         try:
             if candidate.remote and self._in_worker:

@@ -80,7 +80,7 @@ class InWorker:
         isolation.release(self._worker)
 
     def _loaded(self, candidate: Candidate, seconds: float) -> int:
-        remote, identity = candidate.remote, (candidate.variant.identity, self._stage.shift)
+        remote, identity = candidate.remote, (candidate.variant.identity, *self._stage.moved.items())
         assert remote is not None
         if not self._worker.is_alive:
             self._worker, self._numbers = isolation.Worker(), None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from typing import Any, NamedTuple, Protocol
 
 from tunewell.backends.protocol import Call
@@ -14,6 +15,11 @@ from tunewell.core.nesting import DEEPEST, fields_of, is_stateless, items_of
 
 PAGE = 4096
 GUARD = 4 * PAGE
+
+Shifts = Mapping[str, int]  # By how many bytes to move each array. Those that overlap move together.
+NO_SHIFTS: Shifts = {}
+
+_MUTABLE = (MutableSequence, MutableMapping, MutableSet, Iterator)
 
 
 class Arguments(NamedTuple):
@@ -43,8 +49,8 @@ class Sandbox(Protocol):
     def altered(self, fills: Mapping[int, Callable[[Any], None]]) -> Any:
         """The caller's data, with a copy of each of these arrays changed in place by its function."""
 
-    def reset(self, contents: Any = None, shift: int = 0) -> None:
-        """Get ready for a run. `shift` moves every array by so many bytes, for a candidate in the worker."""
+    def reset(self, contents: Any = None, shifts: Shifts = NO_SHIFTS) -> None:
+        """Get ready for a run. `shifts` are for a candidate in the worker."""
 
     def arguments(self, copied_up_to: float = -1) -> Arguments:
         """What to pass in this process. Inputs of up to so many bytes are copies, to scribble on."""
@@ -105,7 +111,14 @@ class Copier:
             return
         met.add(id(value))
         is_output = name in self._call.outputs
-        if is_stateless(value):
+        if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and isinstance(
+            value.__self__, _MUTABLE
+        ):
+            self._refuse_iterator(value.__self__, name, depth + 1)
+            self._kept[id(value)] = getattr(
+                copy.copy(value.__self__), value.__name__
+            )  # such as `seen.append`
+        elif is_stateless(value):
             self._kept[id(value)] = value
         elif self._stages(value, name):
             if in_object and not is_output:
@@ -120,14 +133,18 @@ class Copier:
             self._holders.add(name)
             self._walk_holder(value, name, met, depth)
 
-    def _walk_holder(self, value: Any, name: str, met: set[int], depth: int) -> None:
-        if depth > DEEPEST:
-            raise ArgumentError(f"{name} is nested over {DEEPEST} deep. Pass something flatter.")
+    @staticmethod
+    def _refuse_iterator(value: object, name: str, depth: int) -> None:
         if isinstance(value, Iterator):
             raise ArgumentError(
                 f"{name} {'holds' if depth else 'is'} an iterator, which the first trial would use up. "
                 "Pass a list of its items."
             )
+
+    def _walk_holder(self, value: Any, name: str, met: set[int], depth: int) -> None:
+        if depth > DEEPEST:
+            raise ArgumentError(f"{name} is nested over {DEEPEST} deep. Pass something flatter.")
+        self._refuse_iterator(value, name, depth)
         items, is_output = items_of(value), name in self._call.outputs
         inside = fields_of(value) if items is None else items
         for key, item in inside.items():

@@ -25,7 +25,7 @@ from tunewell.backends.gpu.pieces import overlapping
 from tunewell.backends.protocol import Call
 from tunewell.core.arrays import HostArray, array_of, is_tensor
 from tunewell.core.errors import ArgumentError
-from tunewell.measure.sandbox import GUARD, PAGE, Arguments, Copier, Held
+from tunewell.measure.sandbox import GUARD, NO_SHIFTS, PAGE, Arguments, Copier, Held, Shifts
 
 MOST_SHIFT = 64
 # Ordinary numbers of both signs in every dtype, so that adding to them, scaling or clamping them shows.
@@ -67,7 +67,7 @@ class Stage:
         self._regions: dict[int, _Region] = {}  # by the id of each array in it
         self._dirty: list[_Region] = []
         self.contents: _Contents | None = None
-        self.shift = 0
+        self.moved: dict[_Region, int] = {}  # by so many bytes
         self._copier = Copier(call, self._stages)
         self._needs_rebuilding |= self._copier.has_state
         self.outputs = self._lay_out()
@@ -107,7 +107,7 @@ class Stage:
         """The file and offset at which a worker finds this array."""
         array = self._arrays[id(self._call.named[name])]
         region = self._regions[id(array.given)]
-        return "work" if region.name else "inputs", self._offset(array) + self.shift
+        return "work" if region.name else "inputs", self._offset(array) + self.moved.get(region, 0)
 
     def arguments(self, copied_up_to: float = -1) -> Arguments:
         """Without a number of bytes, as for comparing, a device's arrays come as their mirrors."""
@@ -133,21 +133,22 @@ class Stage:
             fill(_plain(array, self._view(array, contents.start, contents)))
         return contents
 
-    def reset(self, contents: _Contents | None = None, shift: int = 0) -> None:
+    def reset(self, contents: _Contents | None = None, shifts: Shifts = NO_SHIFTS) -> None:
+        moved = {self._regions[id(self._call.named[name])]: shift for name, shift in shifts.items()}
         stale = {region for each in (self.contents, contents) if each for region in each.inputs}
-        stale = set(self._read) if shift != self.shift else stale if contents is not self.contents else set()
-        self.contents, self.shift = contents, shift
+        stale = set(self._read) if moved != self.moved else stale if contents is not self.contents else set()
+        self.contents, self.moved = contents, moved
         for region in stale if self._shared else ():
             self._share(region)
         source = contents.start if contents else self._start
         for region in self._written:
-            before, inside, after = _zones(region, shift)
+            before, inside, after = _zones(region, moved.get(region, 0))
             self._work[before] = self._work[after] = _GUARD_BYTES
             self._work[inside] = source[_zones(region)[1]]
 
     def overrun(self) -> str | None:
         for region in self._written:
-            for zone in _zones(region, self.shift)[::2]:
+            for zone in _zones(region, self.moved.get(region, 0))[::2]:
                 if _memcmp(self._work.ctypes.data + zone.start, _GUARD_BYTES.ctypes.data, GUARD):
                     return region.name
         return None
@@ -227,8 +228,9 @@ class Stage:
         return view
 
     def _stand_in(self, array: HostArray, copied_up_to: float) -> Any:
-        is_written = bool(self._regions[id(array.given)].name)
-        if (view := self._view(array, self._work[self.shift :], self.contents)) is not array.view:
+        region = self._regions[id(array.given)]
+        is_written, shift = bool(region.name), self.moved.get(region, 0)
+        if (view := self._view(array, self._work[shift:], self.contents)) is not array.view:
             view.flags.writeable = array.view.flags.writeable
         if isinstance(array, Mirror) and copied_up_to >= 0:
             return array.uploaded(view)
@@ -238,9 +240,7 @@ class Stage:
             return array.over(view.copy("K"))
         if is_tensor(array.given):
             # A tensor cannot be made read-only, so a callback gets memory that is copied where it is written.
-            return array.over(
-                view if copied_up_to < 0 else self._private(view, self._offset(array) + self.shift)
-            )
+            return array.over(view if copied_up_to < 0 else self._private(view, self._offset(array) + shift))
         if view is array.view and not isinstance(array.given, np.ndarray):
             return array.given
         guarded = (array.given if view is array.view else array.over(view)).view()
@@ -276,7 +276,7 @@ class Stage:
 
     def _share(self, region: _Region) -> None:
         # It is written, not mapped, so that this process needs no room for a second copy.
-        file, offset = self.files[-1], region.offset + self.shift
+        file, offset = self.files[-1], region.offset + self.moved.get(region, 0)
         altered = self.contents.inputs.get(region) if self.contents else None
         origin = region.origin if altered is None else altered.ctypes.data
         os.pwrite(file, _INPUT_GUARD, offset - GUARD)

@@ -14,7 +14,7 @@ import torch
 
 from tunewell.backends.protocol import Call
 from tunewell.core.arrays import base_tensor, like_tensor
-from tunewell.measure.sandbox import GUARD, PAGE, Arguments, Copier, Held
+from tunewell.measure.sandbox import GUARD, NO_SHIFTS, PAGE, Arguments, Copier, Held, Shifts
 
 _WIDEST_ELEMENT = 16
 _SMALL_STORAGE, _TIMES_THE_VIEWS = 256 << 20, 4
@@ -159,7 +159,7 @@ class TensorStage:
             fills[id(tensor)](self._as_started(tensor, contents))
         return contents
 
-    def reset(self, contents: _Contents | None = None, shift: int = 0) -> None:
+    def reset(self, contents: _Contents | None = None, shifts: Shifts = NO_SHIFTS) -> None:
         self._contents = contents
         for key, region in self._regions.items():
             region.reset(self._start_of(key, contents))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Variant
-from tunewell.check.evidence import IS_ZERO, Evidence, Finding, Verdict, evidence_in, verdict
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Call, Variant
+from tunewell.check.evidence import Evidence, Finding, Verdict, array_in, evidence_in, verdict
 from tunewell.check.kinds import ALIGNMENT, Sizes
 from tunewell.core.arrays import HOST, is_tensor
 from tunewell.core.counters import count
@@ -31,11 +31,13 @@ if TYPE_CHECKING:
 
 _MOST_FAILED_CHECKS = 16  # For one call. After those, only the default is tried.
 _MOST_BASELINES = 8
+_CANNOT_RUN = ("launch_error", "crash", "timeout")
 
 
 class Trust(NamedTuple):
-    constant: frozenset[str] = frozenset()  # It lasts only while these arrays are constant.
-    suits_any_alignment: bool = True
+    conditions: frozenset[str] = frozenset()  # It lasts only while the data meets these.
+    suits_any_alignment: bool = True  # of those that NumPy gives a new array
+    basis: Hashable = None  # Calls with the same one share their evidence. None if another config gave way.
 
 
 class Checker(contextlib.ExitStack):
@@ -54,7 +56,7 @@ class Checker(contextlib.ExitStack):
         self._has_refused = False
         self.is_stuck = False  # Whether a check was needed, and none can be made.
         self._stays_stuck = False  # Whether that holds for every call that a gate takes for this one.
-        self._stuck_on: frozenset[str] = frozenset()  # Integer arrays that kept one from telling anything.
+        self._stuck_on: frozenset[str] = frozenset()  # The conditions that kept one from telling anything.
 
     def may_pass(self, offer: Offer, point: Point, lookup: Lookup) -> bool:
         """False where building the config would be wasted, since it has no evidence and can get none."""
@@ -72,7 +74,7 @@ class Checker(contextlib.ExitStack):
         if (is_default and standard.against == "default" and not standard.is_lenient) or (
             standard.check is False and not member.program.compiles
         ):
-            return self.trust()
+            return self.trust(basis=(point, "needs none"))
         scope, sizes = request.scope(member, variant), request.sizes_to_check(member)
         finding = functools.partial(self._finding, offer, point, lookup, scope)
         # No digest sees all that a Python function runs, so its evidence counts once it has passed here.
@@ -84,14 +86,17 @@ class Checker(contextlib.ExitStack):
         found = finding(sizes)
         if found.verdict is Verdict.CHECK_FIRST or (found.verdict is Verdict.TRUSTED and is_unseen):
             if is_default and offer.origin == "default" and not self._has_refused:
-                return self.trust()  # Nobody has claimed that it is better than it was declared.
+                # Nobody has claimed that it is better than it was declared.
+                return self.trust(basis=(point, "declared"))
             self._read_checks(lookup)
             found = finding(sizes)
         if found.verdict is Verdict.CHECK_FIRST or (found.verdict is Verdict.TRUSTED and is_unseen):
             found = self._checked(offer, point, lookup, found) or found
         if found.verdict is Verdict.TRUSTED:
             ordinary = _at_every_ordinary_alignment(sizes, member.program.sensitivity.alignment)
-            return self.trust(found.constant, ordinary == sizes or finding(ordinary) == found)
+            return self.trust(
+                found.conditions, ordinary == sizes or finding(ordinary) == found, (point, scope)
+            )
         self._has_refused |= found.verdict is Verdict.WRONG
         return None
 
@@ -103,6 +108,22 @@ class Checker(contextlib.ExitStack):
             offer, point, lookup, request.scope(member, variant), request.sizes_to_check(member)
         )
         return found.verdict is Verdict.WRONG
+
+    def has_no_work(self, lookup: Lookup) -> bool:
+        """Whether an empty array or a size of 0 leaves nothing for a search to tell configs apart by."""
+        request, call = self._request, self._request.call
+        if not (_has_empty_array(call) or _has_zero_count(call)) or request.is_capturing():
+            return False
+        from tunewell.check.cases import Untelling
+
+        try:
+            self._prepared(lookup).verify([request.default])
+        except Untelling as cause:
+            self.give_up(cause)
+            return True
+        except (MemoryError, Error):
+            pass
+        return False
 
     def give_up(self, cause: Untelling | MemoryError | Error | None) -> None:
         """No check can be made on this call."""
@@ -120,9 +141,8 @@ class Checker(contextlib.ExitStack):
             )
         elif cause:
             self._stays_stuck = _is_settled_by_sizes(request)
-            self._stuck_on = frozenset() if self._stays_stuck else cause.arrays
-            arrays = request.call.arrays.values()
-            if request.call.declared and not cause.arrays and all(each.size for each in arrays):
+            self._stuck_on = frozenset() if self._stays_stuck else cause.conditions
+            if request.call.declared and not cause.conditions and not _has_empty_array(request.call):
                 warn_once(
                     ("vacuous", request.name),
                     f"No config of {request} changes any output ({', '.join(request.call.declared)}), so "
@@ -131,23 +151,29 @@ class Checker(contextlib.ExitStack):
 
     def doubt(self, trust: Trust) -> Doubt | None:
         """What could overturn the answer to this call."""
-        arrays, constant = self._request.call.arrays, trust.constant | self._stuck_on
+        arrays, conditions = self._request.call.arrays, trust.conditions | self._stuck_on
         expires = self.is_stuck and not self._stays_stuck
-        if not constant and not expires:
+        if not conditions and not expires:
             return None
         # Looking at a device's array on every call would stall the device.
         hosted = {name for name, array in arrays.items() if array.place == HOST}
-        on_host = frozenset(each for each in constant if each.removesuffix(IS_ZERO) in hosted)
-        return Doubt(on_host, expires or on_host != constant)
+        on_host = frozenset(each for each in conditions if array_in(each) in hosted)
+        return Doubt(on_host, expires or on_host != conditions)
 
-    def trust(self, constant: frozenset[str] = frozenset(), suits_any_alignment: bool = True) -> Trust:
-        # A config that gave way may have done so for this alignment alone.
-        return Trust(constant, suits_any_alignment and not self._has_refused)
+    def trust(
+        self,
+        conditions: frozenset[str] = frozenset(),
+        suits_any_alignment: bool = True,
+        basis: Hashable = None,
+    ) -> Trust:
+        if self._has_refused:  # A config that gave way may have done so for this call alone.
+            return Trust(conditions, suits_any_alignment=False)
+        return Trust(conditions, suits_any_alignment, basis)
 
     def _finding(self, offer: Offer, point: Point, lookup: Lookup, scope: str, sizes: Sizes) -> Finding:
         self._request.declaration.kinds.learn(self._request.domain.config(point))
         held = (each for each in self._held(offer, point, lookup) if each.scope == scope)
-        return verdict(held, sizes, self._is_constant)
+        return verdict(held, sizes, self._holds)
 
     def _held(self, offer: Offer, point: Point, lookup: Lookup) -> list[Evidence]:
         config = canonical(plain(self._request.domain.config(point)))
@@ -163,10 +189,10 @@ class Checker(contextlib.ExitStack):
                     for evidence in evidence_in(record):
                         self._ledger.add(evidence)
 
-    def _is_constant(self, condition: str) -> bool:
-        from tunewell.check.values import holds
+    def _holds(self, condition: str) -> bool:
+        from tunewell.check.conditions import holds
 
-        if (array := self._request.call.arrays.get(condition.removesuffix(IS_ZERO))) is None:
+        if (array := self._request.call.arrays.get(array_in(condition))) is None:
             return False
         if array.place == HOST:
             return holds(condition, array.given)
@@ -201,7 +227,7 @@ class Checker(contextlib.ExitStack):
         if evidence.passed:
             if earlier.verdict is not Verdict.TRUSTED:
                 self._store(evidence, offer, lookup, None)
-            return Finding(Verdict.TRUSTED, frozenset(evidence.constant))
+            return Finding(Verdict.TRUSTED, frozenset(evidence.conditions))
         assert outcome is not None
         self._failed_checks += 1
         self._store(evidence, offer, lookup, outcome)
@@ -213,20 +239,18 @@ class Checker(contextlib.ExitStack):
         return Finding(Verdict.WRONG)
 
     def _is_the_calls_fault(self, trials: Trials, point: Point) -> bool:
-        """Whether no config can run these arguments, which then say nothing against this one."""
+        """Whether the default fails on these arguments too, which then say nothing against this config."""
 
-        def cannot_run(point: Point) -> bool:
-            return point in trials.results and trials.results[point].status in (
-                "launch_error",
-                "crash",
-                "timeout",
-            )
+        def is_defeated(point: Point) -> bool:
+            status = trials.results[point].status if point in trials.results else None
+            # A kernel and its reference may well treat NaN differently.
+            return status in _CANNOT_RUN or (status == "wrong_result" and not trials.judge.has_finite_inputs)
 
-        if not cannot_run(point) or trials.baseline is not None:
+        if not is_defeated(point) or trials.baseline is not None:
             return False
         if (default := self._request.default) not in trials.results:
             trials.verify([default])
-        return cannot_run(default)
+        return is_defeated(default)
 
     def _prepared(self, lookup: Lookup) -> Trials:
         from tunewell.runtime.trials import Trials
@@ -245,6 +269,8 @@ class Checker(contextlib.ExitStack):
             for offer, _ in zip(usable, range(_MOST_BASELINES), strict=False):
                 if (point := request.domain.valid_point(offer.config)) is not None:
                     trials.verify([point])
+                    if (lack := trials.unrecorded.get(point)) and lack.status == "no_compiler":
+                        raise Error(f"The default, to compare with, cannot be built. {lack.reason}")
                     if not trials.judge.needs_baseline:
                         break
         return trials
@@ -258,7 +284,7 @@ class Checker(contextlib.ExitStack):
             "scope": evidence.scope,
             "sizes": evidence.sizes,
             "for": offer.decision.problem if offer.decision else request.problem,
-            **({"constant": evidence.constant} if evidence.constant else {}),
+            **({"conditions": evidence.conditions} if evidence.conditions else {}),
             **({"tuned_ms": offer.time_ms} if offer.time_ms else {}),
             **({"reason": failure.notes["reason"]} if failure else {}),
         }
@@ -278,15 +304,23 @@ def no_room(request: Request, cause: MemoryError) -> str:
 
 
 def _is_settled_by_sizes(request: Request) -> bool:
-    """Whether no other data could make such a call do work. Floats have been seeded already."""
+    """Whether no other data could make such a call do work."""
     call, sensitivity = request.call, request.declaration.sensitivity
-    if sensitivity.sees_extents and not all(each.size for each in call.arrays.values()):
+    if sensitivity.sees_extents and _has_empty_array(call):
         return True
-    has_nan = any(
-        isinstance(each, float | np.floating) and not math.isfinite(each) for each in call.named.values()
-    )
-    return not (sensitivity.is_opaque or call.launching or has_nan) and all(
+    is_plain = not (sensitivity.is_opaque or call.launching) and all(
         each.is_float for each in call.arrays.values()
+    )
+    return is_plain and _has_zero_count(call)
+
+
+def _has_empty_array(call: Call) -> bool:
+    return not all(each.size for each in call.arrays.values())
+
+
+def _has_zero_count(call: Call) -> bool:
+    return any(
+        (type(each) is int or isinstance(each, np.integer)) and not each for each in call.named.values()
     )
 
 

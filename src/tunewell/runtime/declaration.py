@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tunewell.backends.protocol import Program, Sensitivity, Source, Watch, declaring_module
 from tunewell.check.evidence import Ledger
-from tunewell.check.kinds import Kinds
+from tunewell.check.kind_numbers import Kinds
 from tunewell.check.standard import Standard, Tolerance
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Expression

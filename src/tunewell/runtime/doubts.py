@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.backends.warm_keys import MOST_ENTRIES
-from tunewell.check.evidence import IS_ZERO
+from tunewell.check.evidence import array_in
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.tensors import has_memory
 from tunewell.core.torch_modes import unobserved
@@ -15,7 +15,7 @@ _Answer = TypeVar("_Answer")
 
 
 class Doubt(NamedTuple):
-    constant: frozenset[str] = frozenset()  # The answer holds while these host arrays are constant.
+    conditions: frozenset[str] = frozenset()  # On host arrays. The answer holds while they do.
     expires: bool = False  # It is looked at again on the next call, and then ever more seldom.
 
 
@@ -45,8 +45,8 @@ class Doubts(Generic[_Answer]):
         entry.calls += 1
         if entry.doubt.expires and entry.calls >= entry.due:
             return None
-        for condition in entry.doubt.constant:
-            name = condition.removesuffix(IS_ZERO)
+        for condition in entry.doubt.conditions:
+            name = array_in(condition)
             position = self._positions.get(name, len(args))
             value = args[position] if position < len(args) else kwargs.get(name)
             if value is not None and not _holds(condition, base_tensor(value)):
@@ -55,7 +55,7 @@ class Doubts(Generic[_Answer]):
 
 
 def _holds(condition: str, array: Any) -> bool:
-    from tunewell.check.values import holds
+    from tunewell.check.conditions import holds
 
     if not is_tensor(array):
         return holds(condition, array)

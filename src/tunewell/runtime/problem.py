@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -128,10 +127,10 @@ def _named(value: Any) -> Any:
         return list(value.shape)
     function = getattr(value, "fn", value)  # Triton keeps a function so.
     name = str(getattr(function, "__qualname__", ""))
-    if callable(function) and ("<" in name or isinstance(value, functools.partial | types.MethodType)):
+    if callable(function) and ("<" in name or isinstance(value, functools.partial)):
         from tunewell.toolchain.python_code import code_digest
 
-        return f"{name or 'partial'} {code_digest(value)[:12]}"
+        return f"{name or 'partial'} {code_digest(value, with_data=False)[:12]}"
     return value
 
 

@@ -300,5 +300,6 @@ def _as_one(calls: dict[Member, Call], members: int) -> Call:
         outputs=outputs,
         declared=declared,
         accumulated={name for each in calls.values() for name in each.accumulated},
+        indices={name for each in calls.values() for name in each.indices},
         open=left_open if len(calls) == members else tuple(call.arrays),
     )

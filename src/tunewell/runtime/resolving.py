@@ -46,6 +46,8 @@ class Resolution:
     def _unknown(self) -> Choice:
         request, mode = self.request, self.request.options.mode
         if mode == "strict":
+            if self._checker.has_no_work(self.lookup) and (choice := self._chooser().unchecked()):
+                return choice
             from tunewell.runtime.missing import not_tuned
 
             raise not_tuned(request, self.lookup, self._failures)
@@ -194,7 +196,9 @@ class Resolution:
         chooser = self._chooser()
         # When processes race, all adopt the first decision. A bucket's may not suit these arguments.
         offers = [Offer(each.config, "tuned", store.path, each.time_ms, each) for each in (standing, own)]
-        if choice := chooser.first(offers):
+        # A search on what `inputs` made has not seen these arguments, so its winner may fail on them.
+        others = itertools.chain(rungs.stored(self.lookup, [store]), rungs.default(request))
+        if choice := chooser.first(itertools.chain(offers, others)):
             return choice
         raise chooser.nothing_runs()
 

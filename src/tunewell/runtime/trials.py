@@ -15,7 +15,7 @@ from tunewell.backends.protocol import ORDINARY_ALIGNMENT
 from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
 from tunewell.check.judge import Judge
-from tunewell.check.kinds import own_tiles, shifted
+from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
 from tunewell.core.counters import counted
 from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, NoCompiler, Starved, TuningError
@@ -26,6 +26,7 @@ from tunewell.core.version import __version__
 from tunewell.measure.bench import Bench, Timing
 from tunewell.measure.executors import Candidate
 from tunewell.measure.isolation import DeviceSpoilt, Failed, Overrun
+from tunewell.measure.stage import Stage
 from tunewell.runtime.problem import sizes_of
 from tunewell.runtime.request import Request
 from tunewell.toolchain.parallel import in_parallel
@@ -45,6 +46,7 @@ class Trials(contextlib.ExitStack):
     def __init__(self, request: Request, shipped_first: bool = False, is_search: bool = True) -> None:
         super().__init__()
         self._request, self._shipped_first, self._is_search = request, shipped_first, is_search
+        self._stores_results = is_search
         self._standard = request.declaration.standard
         self.is_compiled = any(member.program.compiles for member in request.calls)
         launching = request.call.launching
@@ -147,13 +149,28 @@ class Trials(contextlib.ExitStack):
             and self.bench.pace_of(candidate) <= _MOST_SHIFTED_MS
             and (sum(each.data.nbytes for each in self.bench.stage.arrays) <= _MOST_SHIFTED_BYTES)
         )
-        widest = member.program.sensitivity.alignment
-        for shift in range(ORDINARY_ALIGNMENT, widest, ORDINARY_ALIGNMENT) if is_cheap else ():
-            more = shifted(sizes, request.calls[member], shift, widest)
-            with request.timing(alone=self._is_search):
-                sizes = more if more != sizes and self.judge.passes_shifted(candidate, shift) else sizes
-        constant = self.judge.constant if has_passed else []
-        return Evidence(plain(candidate.config), scope, sizes, has_passed, timestamp(), constant)
+        if is_cheap and candidate.remote:
+            sizes = self._at_other_alignments(candidate, sizes, member.program.sensitivity.alignment)
+        conditions = self.judge.conditions if has_passed else []
+        return Evidence(plain(candidate.config), scope, sizes, has_passed, timestamp(), conditions)
+
+    def _at_other_alignments(self, candidate: Candidate, sizes: Sizes, widest: int) -> Sizes:
+        """`sizes`, with each ordinary alignment at which the candidate passes too."""
+        stage, tiles = self.bench.stage, own_tiles(candidate.config)
+        assert isinstance(stage, Stage)
+        addresses = {name: array.address for name, array in self._request.call.arrays.items() if array.size}
+        for wanted in ordinary_placements(list(addresses), widest):
+            # An array that starts between two ordinary places still does.
+            shifts = {
+                name: (wanted[name] - at + at % ORDINARY_ALIGNMENT) % widest for name, at in addresses.items()
+            }
+            self.bench.reset(None, shifts)
+            more = alignments_of({name: stage.place(name)[1] for name in addresses}, widest)
+            known = {name: sizes.get(name, []) for name in more}
+            if not facts_of(more, tiles) <= facts_of(known, tiles):
+                with self._request.timing(alone=self._is_search):
+                    sizes = merged(sizes, more) if self.judge.passes_shifted(candidate, shifts) else sizes
+        return sizes
 
     def default(self) -> Candidate | None:
         return next(self._built([self._request.default]), None)
@@ -269,7 +286,7 @@ class Trials(contextlib.ExitStack):
         self._keep(point, failure.status, notes | ({"overran": True} if isinstance(failure, Overrun) else {}))
         self.details[canonical(self.results[point].config)] = failure.detail
         if isinstance(failure, DeviceSpoilt):
-            self._is_search = True  # The crash must be stored, whatever this was for.
+            self._stores_results = True  # The crash must be stored, whatever this was for.
             raise TuningError(
                 f"With {describe(self._request.domain.config(point))}, {self._request} left the GPU unusable "
                 f"in this process: {failure.reason}. Check its bounds. That config is recorded as a crash, "
@@ -282,7 +299,7 @@ class Trials(contextlib.ExitStack):
         self._disagreements = []
 
     def save(self) -> None:
-        if self._unsaved and self._is_search:
+        if self._unsaved and self._stores_results:
             started = time.monotonic()
             unsaved, self._unsaved = self._unsaved, []
             self._request.catalog.store.add(unsaved)

@@ -150,9 +150,7 @@ class Tunable:
                 # A gate takes a meta tensor for one on the CPU, so it must not remember this.
                 return Answer(request, request.runnable(request.domain.config(request.default)), False)
             choice = self._choose(request)[1]
-            return Answer(
-                request, choice.variant, choice.is_lasting, choice.doubt, choice.trust.suits_any_alignment
-            )
+            return Answer(request, choice.variant, choice.is_lasting, choice.doubt, choice.trust)
 
         def changed(path: WarmPath) -> None:
             if path is self._warm:

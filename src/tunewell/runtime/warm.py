@@ -9,7 +9,9 @@ from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
 from tunewell.backends.python_gate import PythonGate
 from tunewell.core.dynamo import untraced
 from tunewell.core.torch_modes import unobserved
+from tunewell.runtime.checker import Trust
 from tunewell.runtime.doubts import Doubt, Doubts
+from tunewell.runtime.mixes import Mixes
 from tunewell.runtime.request import Request
 from tunewell.toolchain.binaries import Shelf
 
@@ -19,7 +21,7 @@ class Answer(NamedTuple):
     variant: Variant
     is_lasting: bool = True
     doubt: Doubt | None = None
-    suits_any_alignment: bool = True  # of those that NumPy gives a new array
+    trust: Trust = Trust()
 
 
 class WarmPath:
@@ -40,7 +42,9 @@ class WarmPath:
         self.call: Callable[..., Any] = untraced(lambda *args, **kwargs: self._miss(None, None, args, kwargs))
 
     def _miss(self, opened: _Opened | None, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if opened and (launch := opened.doubts.answer(key, args, kwargs)):
+        if opened and (
+            launch := opened.doubts.answer(key, args, kwargs) or opened.mixes.answer(key, args, kwargs)
+        ):
             return launch(*args, **kwargs)
         answer = self._answer(args, kwargs)
         request, variant = answer.request, answer.variant
@@ -55,6 +59,10 @@ class WarmPath:
                     )
                 else:
                     opened.gate.remember(key, variant, request.call)
+                    if (basis := answer.trust.basis) and opened.has_missed:
+                        launch = self._quick_launcher(variant, request.catalog.shelf())
+                        opened.mixes.note(launch, basis, args, kwargs)
+                    opened.has_missed = True
         return variant.launcher()(*args, **kwargs)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
@@ -66,7 +74,7 @@ class WarmPath:
         if watch is None:
             watch = self._first_watch()
             watch = watch.aligned_to(min(watch.sensitivity.alignment, ORDINARY_ALIGNMENT))
-        if not answer.suits_any_alignment:
+        if not answer.trust.suits_any_alignment:
             watch = watch.aligned_to(request.declaration.sensitivity.alignment)
         self._watch = watch._replace(exact=watch.exact | request.read_exactly(watch.constrained))
         return self._watch
@@ -84,7 +92,7 @@ class WarmPath:
             )
         else:
             gate = request.program.gate(watch, miss, request.catalog.shelf())
-        opened = _Opened(gate, watch, Doubts(request.program.names))
+        opened = _Opened(gate, watch, request)
         self.call = gate.call
         self._changed(self)
         return gate.call
@@ -98,7 +106,9 @@ class WarmPath:
         return self._answer(args, kwargs).variant.launcher()(*args, **kwargs)
 
 
-class _Opened(NamedTuple):
-    gate: Gate
-    watch: Watch
-    doubts: Doubts[Callable[..., Any]]
+class _Opened:
+    def __init__(self, gate: Gate, watch: Watch, request: Request) -> None:
+        self.gate, self.watch = gate, watch
+        self.doubts: Doubts[Callable[..., Any]] = Doubts(request.program.names)
+        self.mixes: Mixes[Callable[..., Any]] = Mixes(request.declaration.kinds, request.program.names, watch)
+        self.has_missed = False  # A program with one kind of call need not pay for `mixes`.

@@ -34,9 +34,9 @@ _CLASS_TRIVIA = frozenset(
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
-def code_digest(function: object) -> str:
-    """Exact, and so bound to this version of Python."""
-    return _Digester(function, portable=False).of(function, 0)
+def code_digest(function: object, with_data: bool = True) -> str:
+    """Exact, and so bound to this version of Python. Unless `with_data`, arrays count by dtype and shape."""
+    return _Digester(function, portable=False, with_data=with_data).of(function, 0)
 
 
 def portable_digest(function: object) -> str:
@@ -48,8 +48,8 @@ def portable_digest(function: object) -> str:
 
 
 class _Digester:
-    def __init__(self, root: object, portable: bool) -> None:
-        self._portable = portable
+    def __init__(self, root: object, portable: bool, with_data: bool = True) -> None:
+        self._portable, self._with_data = portable, with_data
         while isinstance(root, functools.partial):
             root = root.func
         self._package = _package_of(root)
@@ -79,7 +79,7 @@ class _Digester:
         elif isinstance(value, np.ndarray | bytearray) or is_tensor(value):
             if (array := array_of(value, "a value")) and not array.view.dtype.hasobject:
                 yield f"{array.dtype} {array.view.shape}"
-                yield _content(array.view)
+                yield _content(array.view) if self._with_data else b""
         elif isinstance(value, functools.partial):
             yield self.of((value.func, value.args, value.keywords), depth)
         elif isinstance(value, types.MethodType):

@@ -20,6 +20,7 @@ from tunewell.core.options import options
 from tunewell.core.torch_modes import unobserved
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.doubts import Doubts
+from tunewell.runtime.mixes import Mixes
 from tunewell.runtime.request import Request
 from tunewell.runtime.stand_ins import require_memory_in
 from tunewell.runtime.tunable import Tunable
@@ -86,6 +87,7 @@ class Launcher(Tunable):
         self._table.clear()
         self._doubts: Doubts[_Entry] = Doubts(self._tuner.arg_names)
         self._keys: WarmKeys | None = None  # The kernel is not read before its first launch.
+        self._mixes: Mixes[_Entry] | None = None
         self.launch: Callable[..., Any] | None = None  # As `_run` with the grid first, and quicker.
         if not self._tuner._is_run_replaced and self._tuner.__dict__.get("_tunable", self) is self:
             self._tuner.__dict__["run"] = self._run
@@ -97,6 +99,8 @@ class Launcher(Tunable):
         entry = self._table.get(key := self._key(grid, args, kwargs)) or self._doubts.answer(
             key, args, kwargs
         )
+        if entry is None and self._mixes and not self._current_gpu:
+            entry = self._mixes.answer(key, args, kwargs, grid)
         if entry is None:
             if self._is_replaced():
                 return self._tuner.run(*args, grid=grid, **kwargs)
@@ -116,7 +120,9 @@ class Launcher(Tunable):
     def _key(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         """None if the arguments have none."""
         if (keys := self._keys) is None:
-            keys = self._keys = WarmKeys(self._tuner.arg_names, self._watch(), _reader_for)
+            reading = self._tuner.arg_names, self._watch(), _reader_for
+            keys = self._keys = WarmKeys(*reading)
+            self._mixes = Mixes(self._declaration.kinds, *reading)
         try:
             key = *keys.read(args, kwargs), type(grid) is tuple and self._grids[grid]  # type: ignore[misc]
             hash(key)
@@ -159,6 +165,8 @@ class Launcher(Tunable):
         if len(self._table) >= MOST_ENTRIES:
             self._table.clear()
         self._table[key] = entry
+        if self._mixes and choice and choice.trust.basis:
+            self._mixes.note(entry, choice.trust.basis, args, kwargs, grid)
         if self.launch is None and not self._current_gpu and (code := self._keys and self._keys.code):
             self.launch, run = launches_for(
                 code,

@@ -85,10 +85,10 @@ static int note_kind(reading *call, const argument *wanted, object *value) {
 static int note_array(reading *call, const plan *plan, const argument *wanted, slot *to, object *value, i64 traits,
                       int rank, const i64 *shape) {
     if (call->length + call->sized_length + rank + MOST_ARGUMENTS + 3 > MOST_KEY) return 0;
-    i64 count = 1, address = (i64)to->pointer, aligned = address | plan->alignment;
+    i64 count = 1, address = (i64)to->pointer;
     for (int axis = 0; axis < rank; axis++) count *= shape[axis];
     call->counts[call->arrays++] = count;
-    traits |= (aligned & -aligned) << 56;
+    traits |= (address & (plan->alignment - 1)) << 56;
     if (wanted->is_exact) traits |= (address & 63) << 48;
     if (wanted->is_exact || wanted->is_sized) traits |= (i64)rank << 40;
     call->key[call->length++] = traits;

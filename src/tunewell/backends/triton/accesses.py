@@ -1,7 +1,8 @@
 """Which arguments a kernel writes and reads, found by following its pointers through its source.
 
-Each variable holds the set of arguments that it may point into. Where a call cannot be followed, all that
-goes into it counts as written: a needless copy costs time, and a missing one would spoil the caller's data.
+Each variable holds the set of arguments that it may point into, or may have been loaded from. Where a call
+cannot be followed, all that goes into it counts as written: a needless copy costs time, and a missing one
+would spoil the caller's data.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ _Targets = frozenset[str]
 _Scope = dict[str, _Targets]
 
 _NOTHING: _Targets = frozenset()
+_LOADED = "*"  # Before a name, it stands for a value in that argument.
 _FORGED = "<an address made from a number>"
 _FACTS = ("dtype", "type", "shape", "numel", "strides", "block_shape")  # These point nowhere.
 _PURE_METHODS = (
@@ -37,6 +39,7 @@ class Accesses(NamedTuple):
     written: _Targets
     read: _Targets
     accumulated: _Targets  # written by atomics
+    indices: _Targets  # Their values go into addresses.
     is_indirect: bool  # Whether it may write through an address that is no argument.
 
 
@@ -46,9 +49,10 @@ def accesses_of(jitted: Any) -> Accesses:
     try:
         walk.call(jitted, [], {name: frozenset([name]) for name in names})
     except (OSError, RecursionError):
-        return Accesses(names, names, _NOTHING, False)
+        return Accesses(names, names, _NOTHING, _NOTHING, False)
+    indices = frozenset(name for name in names if _LOADED + name in walk.addresses)
     return Accesses(
-        names & walk.written, names & walk.read, names & walk.accumulated, _FORGED in walk.written
+        names & walk.written, names & walk.read, names & walk.accumulated, indices, _FORGED in walk.written
     )
 
 
@@ -57,6 +61,7 @@ class _Walk:
         self.written: set[str] = set()
         self.read: set[str] = set()
         self.accumulated: set[str] = set()
+        self.addresses: set[str] = set()
         self._bodies: dict[object, Body] = {}
         self._returned: dict[object, _Targets] = {}
 
@@ -167,15 +172,21 @@ class _Frame:
             )
             if name.startswith(("store", "atomic_", "scatter")):
                 walk.written |= pointer
+                walk.addresses |= pointer
                 if name.startswith("atomic_"):
                     walk.read |= pointer
                     walk.accumulated |= pointer
                 return _NOTHING
             if name.startswith("load") or (name == "gather" and is_method):
                 walk.read |= pointer
-                return _NOTHING
+                walk.addresses |= pointer
+                return frozenset(_LOADED + each for each in _pointers(pointer))
             # `x.dtype` is a pointer's type, where `x.dtype.element_ty` is a number's.
-            is_cast = name in ("to", "cast") and not pointer and _is_type_of_argument(node.args[-1:], scope)
+            is_cast = (
+                name in ("to", "cast")
+                and not _pointers(pointer)
+                and _is_type_of_argument(node.args[-1:], scope)
+            )
             if name == "pointer_type" or is_cast:
                 return frozenset([_FORGED])
             if name in _PURE_METHODS or (is_tritons and name not in _OPAQUE):
@@ -187,9 +198,15 @@ class _Frame:
         return everything
 
 
+def _pointers(targets: _Targets) -> _Targets:
+    return frozenset(each for each in targets if not each.startswith(_LOADED))
+
+
 def _is_type_of_argument(nodes: list[ast.expr], scope: _Scope) -> bool:
     return any(
-        isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and scope.get(node.value.id)
+        isinstance(node, ast.Attribute)
+        and isinstance(node.value, ast.Name)
+        and _pointers(scope.get(node.value.id, _NOTHING))
         for node in nodes
     )
 

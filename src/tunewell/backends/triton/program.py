@@ -149,7 +149,8 @@ class TritonProgram:
         accumulated = {*self._accesses.accumulated, *self._tuner.reset_to_zero}
         grid = kwargs["grid"].fixed if isinstance(kwargs["grid"], replay.RecordedGrid) else kwargs["grid"]
         extents = tuple(map(int, grid)) if isinstance(grid, tuple | list) else ()
-        return Call(args, own, named, arrays, outputs, declared, tuple(arrays), launch, accumulated, extents)
+        roles = outputs, declared, tuple(arrays)
+        return Call(args, own, named, arrays, *roles, launch, accumulated, extents, self._accesses.indices)
 
     def _as_launched(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
