@@ -7,6 +7,7 @@ import json
 import lzma
 import random
 import sqlite3
+import tracemalloc
 import warnings
 import zipfile
 
@@ -14,16 +15,17 @@ import pytest
 from databases import content, decided, measured, sample, seeded, tunewell, values, written
 from foreign_files import made, miopen, saved, tunableop
 from hypothesis import given
+from hypothesis import strategies as st
 
 import tunewell as tw
-from tunewell.catalog import bundle
+from tunewell.catalog import bundle, layers
 from tunewell.catalog.misses import Miss, read_misses
 from tunewell.catalog.open import open_database
 from tunewell.core.errors import FormatError
 from tunewell.formats import compression
 from tunewell.formats.problems import read_problems
 from tunewell.selector import model_file
-from tunewell.store import json_file, whole_file
+from tunewell.store import json_file, screening, whole_file
 from tunewell.store.json_text import Outline, TooDeep
 from tunewell.toolchain.binaries import Binary
 
@@ -80,12 +82,58 @@ def test_what_is_written_compressed_reads_back_or_is_not_written(suffix, small, 
 
 
 @pytest.mark.parametrize(
-    "start", [HEADER.decode(), miopen(1), tunableop(1)], ids=["table", "miopen", "torch"]
+    ("start", "most"),
+    [(HEADER.decode(), 16), (miopen(1), 1), (tunableop(1), 1)],
+    ids=["table", "miopen", "torch"],
 )
-def test_a_long_line_is_refused(start, tmp_path):
-    path = saved(tmp_path / "f", start + "1" * (17 << 20))
-    with pytest.raises(FormatError, match=f"line {start.count(chr(10)) + 1}: .* limit of 16 MiB for a line"):
+def test_a_long_line_is_refused(start, most, tmp_path):
+    path, line = saved(tmp_path / "f", start + "1" * ((most << 20) + 1)), start.count("\n") + 1
+    with pytest.raises(FormatError, match=f"line {line}: .* limit of {most} MiB for a line"):
         content(path)
+
+
+@seeded
+@given(st.text("a\r\n", max_size=30), st.integers(1, 4))
+def test_lines_are_measured_wherever_the_pieces_end(text, size):
+    parts = [text[at : at + size].encode() for at in range(0, len(text), size)]
+    if "aaaaa" in text:
+        with pytest.raises(FormatError, match="for a line"):
+            screening.require_short_lines(parts, "f", 4)
+    else:
+        screening.require_short_lines(parts, "f", 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding", "limit"),
+    [
+        ("a.csv", HEADER.decode(), "utf-8", "line 2: .* 16 MiB for a line"),
+        ("a.json", '{"decisions": ' + "[" * 100, "utf-8", "32 levels"),
+        ("a.json", '{"decisions": ' + "[" * 100, "utf-16", "32 levels"),
+        ("a.zip", '{"decisions": ' + "[" * 100, "utf-8", "32 levels"),
+    ],
+    ids=["line", "nesting", "utf-16", "bundle"],
+)
+def test_a_large_file_is_refused_before_it_is_held(name, text, encoding, limit, monkeypatch, tmp_path):
+    monkeypatch.setattr(screening, "_MOST_HELD_UNSCREENED", 1 << 20)
+    monkeypatch.setattr(screening, "PIECE_BYTES", 1 << 16)
+    data = (text + "1" * (17 << 20)).encode(encoding)
+    path = zipped(tmp_path / name, data) if name == "a.zip" else saved(tmp_path / name, data)
+    screening.screen(iter(["{}".encode(encoding)]), "f")  # What this imports is not to be counted.
+    tracemalloc.start()
+    try:
+        with pytest.raises(FormatError, match=limit):
+            content(path)
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.json.gz"])
+def test_a_sound_file_passes_the_screen(name, monkeypatch, tmp_path):
+    expected = content(path := written(tmp_path / name, sample()))
+    monkeypatch.setattr(screening, "_MOST_HELD_UNSCREENED", 0)
+    monkeypatch.setattr(screening, "PIECE_BYTES", 50)
+    assert content(path) == expected
 
 
 @pytest.mark.parametrize(
@@ -93,10 +141,11 @@ def test_a_long_line_is_refused(start, tmp_path):
     [
         (HEADER + b"1," + b"2" * (5 << 20), "limit of 4,194,304 letters"),
         (HEADER + b'"%s\n",' % (b"x" * 1000) * 17_000, "row is over the limit of 16 MiB"),
+        (HEADER + b"1,1,1\n" + b"," * (3 << 20), "line 3: .* limit of 1,048,576 cells"),
         (HEADER[:-1] + b"," * 20_000, "limit of 16,384 columns"),
         (HEADER + b"[" * 100_000 + b",1,1", "limit is 32 levels"),
     ],
-    ids=["cell", "row", "header", "nesting"],
+    ids=["cell", "row", "cells", "header", "nesting"],
 )
 def test_a_table_and_a_problems_file_have_the_same_limits(data, limit, tmp_path):
     path = saved(tmp_path / "t.csv", data)
@@ -110,6 +159,12 @@ def test_no_table_is_written_that_is_too_wide_to_read(tmp_path):
     assert "limited to 16,384 columns" in tunewell("convert", source, tmp_path / "a.csv").err
 
 
+def test_delimiters_in_quotes_are_no_cells(tmp_path):
+    cell = "x" + "," * (2 << 20)
+    [decision] = open_database(saved(tmp_path / "t.csv", HEADER + f'1,"{cell}",1\n'.encode())).decisions()
+    assert decision.config == {"B": cell}
+
+
 def test_a_long_cell_that_is_nearly_a_number_is_text(tmp_path):
     cell = "1" * 300_000 + "x"
     [decision] = open_database(saved(tmp_path / "t.csv", HEADER + f"1,{cell},1\n".encode())).decisions()
@@ -117,16 +172,17 @@ def test_a_long_cell_that_is_nearly_a_number_is_text(tmp_path):
 
 
 @seeded
-@given(values)
-def test_an_outline_finds_the_depth_whatever_the_strings_hold(value):
+@given(values, st.integers(1, 20))
+def test_an_outline_finds_the_depth_whatever_the_strings_hold(value, size):
     def depth(value):
         items = value.values() if isinstance(value, dict) else value
         return 1 + max(map(depth, items), default=0) if isinstance(value, dict | list) else 0
 
-    text = json.dumps([[value]], ensure_ascii=False)
-    assert Outline(text, depth(value) + 2).unclosed == 0
+    text = json.dumps([[value]], ensure_ascii=False).encode()
+    parts = [text[at : at + size] for at in range(0, len(text), size)]
+    assert Outline(parts, depth(value) + 2).unclosed == 0
     with pytest.raises(TooDeep):
-        Outline(text, depth(value) + 1)
+        Outline(parts, depth(value) + 1)
 
 
 @pytest.mark.parametrize(
@@ -186,6 +242,35 @@ def test_a_bad_bundle_costs_a_served_call_one_warning(cause, small, tmp_path):
     with pytest.warns(Warning, match=cause) as caught:
         assert served(BAD_BUNDLES[cause](tmp_path / "b.zip")) == 8
     assert len(caught) == 1
+
+
+def test_a_refused_bundle_is_opened_again_only_once_it_has_changed(monkeypatch, tmp_path):
+    opened, path = [], zipped(tmp_path / "b.zip", DATABASE % (b"[" * 100))
+    monkeypatch.setattr(
+        layers, "open_database", lambda path, names: opened.append(path) or open_database(path)
+    )
+    with pytest.warns(Warning, match="32 levels"):
+        assert [layers.Layer(path).decisions("k") for _ in range(3)] == [[], [], []]
+    assert len(opened) == 1
+    zipped(path, DATABASE % b"")
+    assert [each.config for each in layers.Layer(path).decisions("k")] == [{"B": [1]}]
+
+
+def test_a_selector_past_the_limit_is_not_read_whole(monkeypatch, tmp_path):
+    database = written(tmp_path / "a.json", [decided()])
+    monkeypatch.setenv("TUNEWELL_SELECTORS", "/dev/zero")
+    assert "64 MiB for a selector" in tunewell("bundle", database, "-o", tmp_path / "a.zip").err
+    packed = saved(tmp_path / "b.zip", bundle.pack([decided()], [], [], [bytes(100)]))
+    monkeypatch.setattr(bundle, "LARGEST_SELECTOR", 99)
+    with pytest.raises(FormatError, match="for a selector"):
+        bundle.Bundle(packed).verify()
+
+
+def test_a_verb_that_runs_out_of_memory_says_so(monkeypatch, tmp_path):
+    source = written(tmp_path / "a.db", sample())
+    monkeypatch.setattr(json_file, "encode_database", lambda *_: bytes(1 << 60))
+    result = tunewell("convert", source, tmp_path / "a.json")
+    assert result.status == 2 and "ran out of memory" in result.err
 
 
 def test_running_out_of_memory_on_a_database_never_fails_a_served_call(monkeypatch, tmp_path):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import json
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tunewell.core.errors import Error, FormatError, NewerFormat
 from tunewell.core.host import cpu_features
@@ -17,20 +18,23 @@ from tunewell.core.notices import warn_once
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import canonical
 from tunewell.formats.compression import ALWAYS_ALLOWED_BYTES, MOST_EXPANSION
+from tunewell.selector import LARGEST_SELECTOR
 from tunewell.store.json_file import decode_database, encode_database
 from tunewell.store.json_text import JsonText
+from tunewell.store.screening import in_pieces, screen_if_large
 from tunewell.store.whole_file import within_memory
 from tunewell.toolchain.binaries import Binary
 
 FORMAT, VERSION = "tunewell-bundle", 1
 MANIFEST, DATABASE = "manifest.json", "database.json"
+_JSON_MEMBERS = (MANIFEST, DATABASE)
 LARGEST_MEMBER = 512 << 20
 MOST_SELECTORS = 1000
 # A value takes far more memory than its text, so a JSON member has a limit on its values too.
 _MOST_VALUES_A_BYTE = 12
 _ALWAYS_ALLOWED_VALUES = 2_000_000
 
-_GPU_CODE = ".bin"
+_GPU_CODE, _SELECTOR = ".bin", ".safetensors"
 _REMEDY = "Copy the bundle again, or make it again with `tunewell bundle`."
 
 
@@ -145,15 +149,16 @@ class Bundle:
             packed = min(info.compress_size, self.path.stat().st_size)  # A header may claim any size.
             self._require_within_limits(name, _excess_of_member(info, packed))
             with within_memory(f"{self.path}: {name}"), archive.open(name) as member:
-                data = member.read(info.file_size + 1)
+                self._require_within_limits(name, _excess_of_values(info, member, packed))
+                if name in _JSON_MEMBERS:
+                    screen_if_large(member, info.file_size, f"{self.path}: {name}")
+                return member.read(info.file_size + 1)
         except KeyError:
             raise FormatError(
                 f"{self.path}: has no {name}, so it is not a whole tunewell bundle. {_REMEDY}"
             ) from None
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as cause:
             raise FormatError(f"{self.path}: {name} is damaged ({cause}). {_REMEDY}") from None
-        self._require_within_limits(name, _excess_of_values(name, data, packed))
-        return data
 
     def _require_within_limits(self, subject: str, excess: str) -> None:
         if excess:
@@ -168,14 +173,19 @@ def _expansion(size: int, packed: int) -> str:
 def _excess_of_member(info: zipfile.ZipInfo, packed: int) -> str:
     if info.file_size > LARGEST_MEMBER:
         return f"is over the limit of {LARGEST_MEMBER >> 20} MiB for a member"
+    if info.filename.endswith(_SELECTOR) and info.file_size > LARGEST_SELECTOR:
+        return f"is over the limit of {LARGEST_SELECTOR >> 20} MiB for a selector"
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         return "is not packed with deflate, the only method whose expansion can be held to a limit"
     return _expansion(info.file_size, packed)
 
 
-def _excess_of_values(name: str, data: bytes, packed: int) -> str:
+def _excess_of_values(info: zipfile.ZipInfo, member: IO[bytes], packed: int) -> str:
     most = max(_ALWAYS_ALLOWED_VALUES, _MOST_VALUES_A_BYTE * packed)
-    if name in (MANIFEST, DATABASE) and len(data) > most and sum(map(data.count, b",[{")) > most:
+    if info.filename not in _JSON_MEMBERS or info.file_size <= most:
+        return ""
+    counts = (sum(map(piece.count, b",[{")) for piece in in_pieces(member))
+    if any(total > most for total in itertools.accumulate(counts)):
         return f"expands to over {_MOST_VALUES_A_BYTE} values for each of its bytes, which is the limit"
     return ""
 
@@ -195,7 +205,7 @@ def pack(
         members[name] = binary.image
         about = {**binary.about, "member": name}
         listed[canonical(about)] = about
-    models = {f"selectors/{hashlib.sha256(model).hexdigest()[:32]}.safetensors": model for model in selectors}
+    models = {f"selectors/{hashlib.sha256(model).hexdigest()[:32]}{_SELECTOR}": model for model in selectors}
     members |= models
     manifest = {
         "format": FORMAT,
@@ -230,6 +240,6 @@ def _shrank_too_far(members: Mapping[str, bytes], packed: bytes) -> bool:
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         return bool(_expansion(sum(map(len, members.values())), len(packed))) or any(
             _expansion(each.file_size, each.compress_size)
-            or _excess_of_values(each.filename, members[each.filename], each.compress_size)
+            or _excess_of_values(each, io.BytesIO(members[each.filename]), each.compress_size)
             for each in archive.infolist()
         )

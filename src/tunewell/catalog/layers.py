@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tunewell.catalog.home import Home
-from tunewell.catalog.open import open_database, open_store
+from tunewell.catalog.open import kind_of, open_database, open_store
 from tunewell.core.access import bundle_refusal
 from tunewell.core.claims import claim
 from tunewell.core.device import current_key, stored_keys
 from tunewell.core.device_lock import is_held
-from tunewell.core.errors import Error
+from tunewell.core.errors import Error, FormatError
 from tunewell.core.files import discard
 from tunewell.core.notices import warn_once, warn_unwritable
 from tunewell.core.options import Options
@@ -48,7 +48,7 @@ class _Listing(NamedTuple):
 
 
 _listings: dict[tuple[Path, tuple[str, ...], str], _Listing] = {}
-_opened: dict[tuple[Path, tuple[str, ...]], tuple[object, Database]] = {}
+_opened: dict[tuple[Path, tuple[str, ...]], tuple[object, Database | FormatError]] = {}
 _stores: dict[Path, Store] = {}
 # What could not be written to a store, or must not be yet, lasts as long as the process.
 _held: dict[Path, Store] = {}
@@ -106,8 +106,16 @@ class Layer:
     def _databases(self) -> Iterable[Database]:
         signature, place = self.signature, (self.path, self._names)
         if place not in _opened or _opened[place][0] != signature:
-            _opened[place] = signature, open_database(self.path, names=self._names)
-        return [_opened[place][1]]
+            try:
+                _opened[place] = signature, open_database(self.path, names=self._names)
+            except FormatError as fault:
+                # Only a bundle is slow to refuse, and an error of the system may be gone next time.
+                if kind_of(self.path) != "bundle" or isinstance(fault.__context__, OSError):
+                    raise
+                _opened[place] = signature, type(fault)(*fault.args)  # A traceback would keep the data alive.
+        if isinstance(opened := _opened[place][1], FormatError):
+            raise type(opened)(*opened.args)
+        return [opened]
 
     def _read(
         self, read: Callable[[Database, str, str | None], Iterable[_R]], kernel: str, device: str | None

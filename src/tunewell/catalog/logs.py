@@ -12,7 +12,7 @@ from typing import Any
 
 from tunewell.core.errors import FormatError
 from tunewell.core.text import encoding_of
-from tunewell.formats.compression import pieces_of
+from tunewell.formats.compression import joined, pieces_of
 from tunewell.store.codec import Report
 from tunewell.store.json_text import TooDeep
 
@@ -61,8 +61,7 @@ def _lines(path: Path, report: Report) -> Iterator[_Line]:
     with open(path, "rb") as file:
         pieces = pieces_of(file, path)
         head = next(pieces, b"")
-        stream = io.BufferedReader(_Joined(itertools.chain([head], pieces)))
-        text = io.TextIOWrapper(stream, encoding_of(head), "replace")
+        text = io.TextIOWrapper(joined(itertools.chain([head], pieces)), encoding_of(head), "replace")
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
             if len(line) <= LONGEST_LINE or line.endswith("\n"):
                 yield number, line
@@ -71,22 +70,6 @@ def _lines(path: Path, report: Report) -> Iterator[_Line]:
             report(FormatError(f"{path}: line {number}: {cause} (give each miss a line of its own)."))
             while line and not line.endswith("\n"):
                 line = text.readline(LONGEST_LINE)
-
-
-class _Joined(io.RawIOBase):
-    """Pieces as one file."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._piece = pieces, io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if count := self._piece.readinto(buffer):
-            return count
-        self._piece = io.BytesIO(next(self._pieces, b""))
-        return self._piece.readinto(buffer)
 
 
 def _objects(text: str, depth: int) -> Iterator[dict[str, Any]]:

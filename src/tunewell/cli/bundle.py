@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,7 @@ from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
 from tunewell.core.records import Measurement, StoredDecision, is_check
 from tunewell.core.values import describe
+from tunewell.selector import model_file
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.compiler import find_compiler
 
@@ -132,10 +134,12 @@ def _selectors(
         for name in (*sorted(kernels), "")
         if (path := home.selector_path(name)).exists()
     ]
-    models = [(str(path), path.read_bytes()) for path in (*given, *in_homes)]
-    models += [(f"{each.path}: {name}", each.member(name)) for each in bundles for name in each.selectors]
-    for place, data in models:
+    models = [(str(path), partial(model_file.read, path)) for path in (*given, *in_homes)]
+    models += [
+        (f"{each.path}: {name}", partial(each.member, name)) for each in bundles for name in each.selectors
+    ]
+    for place, read in models:
         from tunewell.selector.model import Model
 
-        if Model.from_bytes(data, place).kernel in {*kernels, ""}:
+        if Model.from_bytes(data := read(), place).kernel in {*kernels, ""}:
             yield data

@@ -41,6 +41,9 @@ def reporting(verb: str | None) -> Iterator[None]:
         remedy = _REMEDIES.get(error.errno or 0, " Check the path, and its permissions.")
         tell(f"error: {error.filename}: {error.strerror}.{remedy}" if error.filename else f"error: {error}")
         sys.exit(2)
+    except MemoryError:
+        tell("error: this process ran out of memory. Allow it more, or give it less to do at once.")
+        sys.exit(2)
     except Error as error:
         tell(f"error: {error}", quotes=verb in _BUILDING_VERBS and not isinstance(error, FormatError))
         sys.exit(1 if isinstance(error, TuningError) else 2)

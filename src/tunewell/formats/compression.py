@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any, cast
 
 from tunewell.core.errors import FormatError
+from tunewell.store.screening import screen
 from tunewell.store.whole_file import MOST_BYTES, too_large
 
 # Real results shrink 10 to 50 times, so a file that swells far more is refused before it fills the memory.
@@ -45,11 +46,18 @@ def expanded(data: bytes, place: object) -> bytes:
     if not is_compressed(data):
         return data
     held, size = io.BytesIO(), 0
-    for piece in pieces_of(io.BytesIO(data), place):
-        if (size := size + len(piece)) > MOST_BYTES:
-            raise FormatError(too_large(place))
-        if size <= _MOST_HELD_UNMEASURED:
-            held.write(piece)
+
+    def measured() -> Iterator[bytes]:
+        nonlocal size
+        for piece in pieces_of(io.BytesIO(data), place):
+            if (size := size + len(piece)) > MOST_BYTES:
+                raise FormatError(too_large(place))
+            if size <= _MOST_HELD_UNMEASURED:
+                held.write(piece)
+            yield piece
+
+    screen(pieces := measured(), place)
+    collections.deque(pieces, maxlen=0)  # What the screen has left unread.
     if size > held.tell():  # A very large file is measured first, so that refusing it takes little memory.
         held.seek(0)
         held.writelines(pieces_of(io.BytesIO(data), place))
@@ -81,6 +89,10 @@ def pieces_of(file: IO[bytes], place: object) -> Iterator[bytes]:
     yield from (piece for _, piece in stretch)
 
 
+def joined(pieces: Iterator[bytes]) -> IO[bytes]:
+    return io.BufferedReader(_Joined(pieces))
+
+
 @contextlib.contextmanager
 def compressing(file: IO[bytes], suffix: str) -> Iterator[IO[bytes]]:
     """With no name or time in it, the same records give the same bytes."""
@@ -104,6 +116,22 @@ def _opened(kind: str, file: Any, mode: Any) -> IO[bytes]:
     import lzma
 
     return lzma.LZMAFile(file, mode)
+
+
+class _Joined(io.RawIOBase):
+    """Pieces as one file."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._piece = pieces, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._piece.readinto(buffer):
+            return count
+        self._piece = io.BytesIO(next(self._pieces, b""))
+        return self._piece.readinto(buffer)
 
 
 class _Expansion:

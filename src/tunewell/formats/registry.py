@@ -24,7 +24,7 @@ from tunewell.formats.exporting import Export, Files
 from tunewell.formats.source import Source
 from tunewell.store import json_file
 from tunewell.store.codec import Record, Report
-from tunewell.store.json_text import JsonText
+from tunewell.store.json_text import JsonText, starts_as_json
 from tunewell.store.memory import Listing, MemoryStore, without_collection
 from tunewell.store.whole_file import WholeFile
 
@@ -53,7 +53,6 @@ def _write_json(records: Iterable[Record], file: IO[bytes]) -> None:
 
 _OURS = re.compile(r'\s*\{\s*"(?:decisions|measurements)"\s*:')
 _OUR_MARK = re.compile(r'"format"\s*:\s*"tunewell"')
-_ANY_JSON = re.compile(r'\s*(?:\{\s*(?:["}<]|$)|\[\s*(?:[\[\]{"0-9]|$))')
 _JSON = Format(
     "json",
     (".json",),
@@ -89,17 +88,13 @@ FORMATS = (
     Format(
         "table",
         (".csv",),
-        lambda source: not _is_json(source) and table.detect(source),
+        lambda source: not starts_as_json(source.head) and table.detect(source),
         table.read,
         table_writing.write,
     ),
     Format("tunableop", (".csv",), tunableop.detect, tunableop.read, export=tunableop.export),
     Format("miopen", (), miopen.detect, miopen.read),
 )
-
-
-def _is_json(source: Source) -> bool:
-    return bool(_ANY_JSON.match(source.head))
 
 
 def read_source(source: Source) -> Iterator[Record]:
@@ -110,7 +105,7 @@ def format_of(source: Source) -> Format:
     for each in FORMATS:
         if each.detect(source):
             return each
-    if _is_json(source):  # Our own reader says what is wrong with it.
+    if starts_as_json(source.head):  # Our own reader says what is wrong with it.
         return _JSON
     if not source.head.strip():
         raise source.fault(1, "the file is empty. Delete or restore it")

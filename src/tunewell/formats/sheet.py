@@ -21,14 +21,17 @@ from tunewell.formats.cells import (
     read_text,
     read_value,
 )
-from tunewell.formats.source import MOST_LINE_BYTES, Source
+from tunewell.formats.source import Source
 from tunewell.store.codec import Invalid
+from tunewell.store.screening import MOST_LINE_BYTES
 
 # How many of a row's cells name known columns, or 0 if the row is not the header.
 Score = Callable[[list[str]], int]
 
 MOST_CELL_LETTERS = 1 << 22
 MOST_COLUMNS = 1 << 14  # As in a spreadsheet.
+_MOST_CELLS = 1 << 20  # In a row, where they take up to 20 times the size of their text.
+_QUOTED = re.compile(r'"[^"]*"')
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _SAMPLE_ROWS = 1000
@@ -64,8 +67,8 @@ class _Rows:
     """One pass over a file's rows. Quotes can join any number of lines, so a row has a line's limit too."""
 
     def __init__(self, source: Source, above: int, delimiter: str) -> None:
-        self._source, self._above = source, above
-        self._unfinished = 0  # The letters that have been read since a row was last complete.
+        self._source, self._above, self._delimiter = source, above, delimiter
+        self._letters = self._cells = 0  # Those that have been read since a row was last complete.
         batches = self._batches()
         self.close = batches.close  # Or a pass that stops early would keep the whole file in memory.
         lines = itertools.islice(itertools.chain.from_iterable(batches), above, None)
@@ -77,16 +80,22 @@ class _Rows:
 
     def __iter__(self) -> Iterator[list[str]]:
         for row in self._reader:
-            self._unfinished = 0
+            self._letters = self._cells = 0
             yield row
 
     def _batches(self) -> Generator[list[str], None, None]:
-        text = self._source.lines()
+        text, last_line = self._source.lines(), 0
         while batch := text.readlines(_BATCH_LETTERS):
-            if self._unfinished > MOST_LINE_BYTES:
+            if self._letters > MOST_LINE_BYTES:
                 cause = f"the row is over the limit of {MOST_LINE_BYTES >> 20} MiB. Close its quotes"
                 raise self._source.fault(self.line, cause)
-            self._unfinished += sum(map(len, batch))
+            whole, last_line = "".join(batch), last_line + len(batch)
+            self._letters += len(whole)
+            unquoted = _QUOTED.sub("", whole) if len(whole) > _MOST_CELLS else whole
+            self._cells += unquoted.count(self._delimiter)
+            if self._cells > _MOST_CELLS:
+                cause = f"the row is over the limit of {_MOST_CELLS:,} cells. Split or remove it"
+                raise self._source.fault(last_line, cause)
             yield batch
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from tunewell.core.errors import FormatError
 from tunewell.core.forks import lazy
 from tunewell.core.text import decoded, sole_encoding
-from tunewell.formats.compression import expanded, head_of, uncompressed
+from tunewell.formats.compression import expanded, head_of, joined, pieces_of, uncompressed
 from tunewell.store.codec import NO_BUILD, Report, refuse
+from tunewell.store.screening import MOST_LINE_BYTES, in_pieces, require_short_lines
 
-MOST_LINE_BYTES = 16 << 20
 SIGN_WITHIN = 4096  # A format of lines shows itself in this many letters.
 _HEAD_BYTES = 1 << 16
+_MOST_SPLIT_LINE_BYTES = 1 << 20  # A line that is split into cells takes up to 35 times its size.
 
 Remark = Callable[[str], None]
 
@@ -80,12 +81,13 @@ class Source:
 
     def split_lines(self) -> list[str]:
         """The lines without their ends. The last is empty if the file's last line has one."""
-        text = self.content.decode(self._encoding_of_lines, "replace")
+        text = self.content.decode(self._encoding(self.content, _MOST_SPLIT_LINE_BYTES), "replace")
         return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
 
     def lines(self) -> io.TextIOWrapper:
-        """The text, with its line ends as they are."""
-        return io.TextIOWrapper(io.BytesIO(self.content), self._encoding_of_lines, "replace", newline="")
+        """The text, with its line ends as they are. It is decompressed as it is read."""
+        stream = joined(pieces_of(io.BytesIO(self._data), self.path))
+        return io.TextIOWrapper(stream, self._encoding_of_lines, "replace", newline="")
 
     @lazy
     def unended_line(self) -> int | None:
@@ -101,15 +103,9 @@ class Source:
 
     @lazy
     def _encoding_of_lines(self) -> str:
-        self._require_short_lines()
-        return sole_encoding(self.content, self.path)
+        # Not `content`, which would stay in memory beside all the records.
+        return self._encoding(expanded(self._data, self.path), MOST_LINE_BYTES)
 
-    def _require_short_lines(self) -> None:
-        data, start = self.content, 0
-        while (end := start + MOST_LINE_BYTES + 1) <= len(data):
-            if (last := max(data.rfind(b"\n", start, end), data.rfind(b"\r", start, end))) < 0:
-                raise self.fault(
-                    1 + (data.count(b"\n", 0, start) or data.count(b"\r", 0, start)),
-                    f"is over the limit of {MOST_LINE_BYTES >> 20} MiB for a line. Split or remove it",
-                )
-            start = last + 1
+    def _encoding(self, content: bytes, most_line_bytes: int) -> str:
+        require_short_lines(in_pieces(io.BytesIO(content)), self.path, most_line_bytes)
+        return sole_encoding(content, self.path)

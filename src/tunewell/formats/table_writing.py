@@ -12,12 +12,12 @@ from tunewell.core.records import NOTHING, Measurement, StoredDecision
 from tunewell.core.values import canonical
 from tunewell.formats.cells import write_text, write_value
 from tunewell.formats.sheet import MOST_CELL_LETTERS, MOST_COLUMNS
-from tunewell.formats.source import MOST_LINE_BYTES
 from tunewell.formats.table import Fastest
 from tunewell.formats.table_columns import BUILD_COLUMNS, GROUPS, column_name
 from tunewell.formats.table_dates import write_taken
 from tunewell.store.codec import NO_BUILD, Record, compact
 from tunewell.store.identity import PerObject
+from tunewell.store.screening import MOST_LINE_BYTES
 from tunewell.store.whole_file import MOST_BYTES, too_large
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tunewell.core.device import Device
-from tunewell.core.errors import Error, FormatError
+from tunewell.core.errors import Error
 from tunewell.core.values import describe
 from tunewell.selector import model_file
 from tunewell.selector.contents import DEVICE_FIELD, Description, Weights
@@ -116,12 +116,7 @@ class Model:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:
         """Any trouble with the file is a `FormatError`."""
-        try:
-            with open(os.fspath(path), "rb") as file:
-                data = file.read(model_file.LARGEST_FILE + 1)
-        except OSError as error:
-            raise FormatError(f"{path}: {error.strerror}. Name a file that `tunewell train` wrote.") from None
-        return cls.from_bytes(data, str(path))
+        return cls.from_bytes(model_file.read(path), str(path))
 
     @classmethod
     def from_bytes(cls, data: bytes, place: str) -> Model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import typing
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ import safetensors.numpy
 
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.values import digest
+from tunewell.selector import LARGEST_SELECTOR
 from tunewell.selector.contents import Description, Layer, Memory, Weights
 from tunewell.store.codec import Invalid
 from tunewell.store.json_text import loads
@@ -21,7 +23,6 @@ from tunewell.store.whole_file import within_memory
 
 KIND = "tunewell-selector"
 VERSION = 1
-LARGEST_FILE = 64 << 20
 
 _TOWERS = ("problem", "candidate")
 _hints = cache(typing.get_type_hints)
@@ -51,14 +52,23 @@ def to_bytes(description: Description, weights: Weights) -> bytes:
     return len(head).to_bytes(8, "little") + head + body
 
 
+def read(path: str | os.PathLike[str]) -> bytes:
+    """No more of a file than `from_bytes` needs to refuse it for its size."""
+    try:
+        with open(os.fspath(path), "rb") as file:
+            return file.read(LARGEST_SELECTOR + 1)
+    except OSError as error:
+        raise FormatError(f"{path}: {error.strerror}. Name a file that `tunewell train` wrote.") from None
+
+
 def from_bytes(data: bytes, place: str) -> tuple[Description, Weights]:
     with within_memory(place):
         return _parsed(data, place)
 
 
 def _parsed(data: bytes, place: str) -> tuple[Description, Weights]:
-    if len(data) > LARGEST_FILE:
-        raise damaged(place, f"is over the limit of {LARGEST_FILE >> 20} MiB for a selector")
+    if len(data) > LARGEST_SELECTOR:
+        raise damaged(place, f"is over the limit of {LARGEST_SELECTOR >> 20} MiB for a selector")
     header, body = _header_and_body(data, place)
     metadata = header.get("__metadata__")
     if not isinstance(metadata, dict) or metadata.get("format") != KIND:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tunewell.core.errors import FormatError
@@ -16,6 +17,7 @@ _MOST_LEVELS_PARSED = 2 * MOST_DEPTH
 _LEAST_LETTERS_EACH = 8
 _ALWAYS_ALLOWED_CONTAINERS = 100_000
 
+_START = re.compile(r'\s*(?:\{\s*(?:["}<]|$)|\[\s*(?:[\[\]{"0-9]|$))')
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PIECE_LETTERS = 1 << 16
@@ -27,30 +29,40 @@ class TooDeep(Invalid):
 
 
 class Outline:
-    """The brackets that stand outside a text's strings. Raises `Invalid` if they are past a limit."""
+    """The brackets outside the strings of a text, given as `pieces`. Raises `Invalid` past a limit."""
 
-    def __init__(self, text: str, levels: int | None = None) -> None:
-        brackets, most = _brackets(text), levels or _MOST_LEVELS_PARSED
-        self.objects = brackets.count(b"{")
-        rest = brackets.translate(_BRACKETS)
-        if b"[" * (most + 1) in rest:
-            raise TooDeep(levels or MOST_DEPTH)
-        if rest.count(b"[") > max(_ALWAYS_ALLOWED_CONTAINERS, len(text) // _LEAST_LETTERS_EACH):
+    def __init__(self, text: Iterable[bytes], levels: int | None = None) -> None:
+        most = levels or _MOST_LEVELS_PARSED
+        self.objects = self.unclosed = containers = letters = 0
+        for length, brackets in _brackets(text):
+            rest = brackets.translate(_BRACKETS)
+            opened = rest.count(b"[")
+            if _is_deeper(b"[" * self.unclosed + rest, most):
+                raise TooDeep(levels or MOST_DEPTH)
+            self.objects += brackets.count(b"{")
+            self.unclosed = max(0, self.unclosed + opened - rest.count(b"]"))
+            containers, letters = containers + opened, letters + length
+        if containers > max(_ALWAYS_ALLOWED_CONTAINERS, letters // _LEAST_LETTERS_EACH):
             raise Invalid(
                 f"holds too many lists and objects: the limit is one for each {_LEAST_LETTERS_EACH} letters"
             )
-        for _ in range(most):  # Each pass takes away the innermost level.
-            if len(rest) == len(rest := rest.replace(b"[]", b"")):
-                break
-        self.unclosed = rest.count(b"[")
-        if b"[]" in rest or self.unclosed > most:
-            raise TooDeep(levels or MOST_DEPTH)
+
+
+def outline_of_file(text: Iterable[bytes], place: object, levels: int | None = None) -> Outline:
+    try:
+        return Outline(text, levels)
+    except Invalid as cause:
+        raise FormatError(f"{place}: {cause}. Correct or restore the file.") from None
+
+
+def starts_as_json(head: str) -> bool:
+    return bool(_START.match(head))
 
 
 def loads(text: str, decode: Callable[[str], Any] = json.loads) -> Any:
     """As `json.loads`, for a part of a file. Past a limit it raises `Invalid`, which is a `ValueError`."""
     if text.count("[") + text.count("{") > _MOST_LEVELS_PARSED:
-        Outline(text)
+        Outline(pieces(text))
     return decode(text)
 
 
@@ -61,11 +73,9 @@ class JsonText:
         self._place = place
         try:
             self.text = content if isinstance(content, str) else content.decode(sole_encoding(content, place))
-            self.outline = Outline(self.text, levels)
         except UnicodeDecodeError as error:
             raise FormatError(f"{place}: byte {error.start}: is not text. Save the file as UTF-8.") from None
-        except Invalid as cause:
-            raise FormatError(f"{place}: {cause}. Correct or restore the file.") from None
+        self.outline = outline_of_file(pieces(self.text), place, levels)
 
     def parse(self, decode: Callable[[str], Any] = json.loads) -> Any:
         try:
@@ -83,18 +93,23 @@ def pieces(text: str, overlap: int = 0) -> Iterator[bytes]:
         yield text[start : start + _PIECE_LETTERS + overlap].encode("ascii", "replace")
 
 
-def _brackets(text: str) -> bytes:
-    if "\\" in text:
-        text = text.replace("\\\\", "").replace('\\"', "")
-    marks = b"".join([piece.translate(None, _NOT_STRUCTURE).replace(b'""', b"") for piece in pieces(text)])
-    if b'"' not in marks:
-        return marks
-    outside, quotes = [], 0
-    for start in range(0, len(marks), _PIECE_LETTERS):  # Splitting all at once would take much memory.
-        parts = marks[start : start + _PIECE_LETTERS].split(b'"')
-        outside.append(b"".join(parts[quotes % 2 :: 2]))
+def _brackets(text: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """The length of each piece, and its brackets that are outside strings."""
+    quotes, open_escape = 0, b""
+    for piece in text:
+        unescaped = open_escape + piece
+        if b"\\" in unescaped:
+            unescaped = unescaped.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if unescaped.endswith(b"\\") else b""
+        parts = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        yield len(piece), b"".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
-    return b"".join(outside)
+
+
+def _is_deeper(brackets: bytes, levels: int) -> bool:
+    rest = brackets + b"]" * levels  # These close what is still open.
+    # Each pass takes away the innermost level.
+    return all(b"[" in (rest := rest.replace(b"[]", b"")) for _ in range(levels))
 
 
 def _explained(error: json.JSONDecodeError) -> str:

@@ -114,9 +114,8 @@ def explained(path: Path) -> Iterator[None]:
     except (sqlite3.Error, UnicodeDecodeError) as error:
         if isinstance(error, sqlite3.Error) and is_system_error(error):
             cause = f"SQLite: {error}"
-            if (
-                error.sqlite_errorcode == sqlite3.SQLITE_IOERR_WRITE
-            ):  # It does not pass on the system's reason.
+            # SQLite does not pass on the system's reason.
+            if error.sqlite_errorcode == sqlite3.SQLITE_IOERR_WRITE:
                 cause += " (a write failed, as at a disk quota or a limit on file size)"
             raise OSError(_SYSTEM_ERRORS[error.sqlite_errorcode & 0xFF], cause, str(path)) from None
         raise FormatError(

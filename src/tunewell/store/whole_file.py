@@ -17,6 +17,7 @@ from tunewell.core.errors import FormatError
 from tunewell.core.records import Measurement, StoredDecision
 from tunewell.core.values import Problem
 from tunewell.store.memory import Listing, MemoryStore
+from tunewell.store.screening import in_pieces, screen_if_large
 
 MOST_BYTES = 1 << 30
 _MOST_PIPED_BYTES = 256 << 20  # A pipe does not say how long it is, so all up to its limit must be held.
@@ -96,16 +97,18 @@ def read_limited(path: Path) -> bytes:
     status = path.stat()
     if status.st_size > MOST_BYTES:
         raise FormatError(too_large(path))
-    if stat.S_ISREG(status.st_mode):
-        return path.read_bytes()
     held = io.BytesIO()
-    with open(path, "rb") as pipe:
-        while piece := pipe.read(1 << 20):
+    with open(path, "rb", buffering=0) as file:
+        if stat.S_ISREG(status.st_mode):
+            screen_if_large(file, status.st_size, path)
+            return file.read()
+        for piece in in_pieces(file):
             held.write(piece)
             if held.tell() > _MOST_PIPED_BYTES:
                 raise FormatError(
                     f"{path}: is over the limit of {_MOST_PIPED_BYTES >> 20} MiB for a pipe. Save it first."
                 )
+    screen_if_large(held, held.tell(), path)
     return held.getvalue()
 
 
