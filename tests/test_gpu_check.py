@@ -96,6 +96,11 @@ def test_a_run_passes_only_if_every_part_does(check, tmp_path):
     assert check.check([check.Stage(1, [script(check, "good", "print('speed 1 <= 1 met')")])], tmp_path, 200)
 
 
+def test_the_table_names_no_database_where_nothing_was_timed(check, tmp_path):
+    check.check([check.Stage(1, [check.Part("quiet", ["-c", "pass"])])], tmp_path / "out", 60)
+    assert "timings.db" not in (tmp_path / "out" / "table.txt").read_text()
+
+
 def test_every_gpu_test_and_benchmark_is_in_a_part(check):
     words = {word for stage in check.stages() for part in stage.parts for word in part.words}
     programs = [each for each in ROOT.glob("benchmarks/gpu_*.py") if "__main__" in each.read_text()]

@@ -39,6 +39,17 @@ def test_a_line_break_in_a_name_or_value_starts_no_line(tmp_path, verb):
     assert not any(line.strip().startswith("error: forged") for line in (out + err).split("\n"))
 
 
+def test_a_letter_that_the_locale_lacks_is_spelt_out(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "tunewell",
+        "show",
+        written(tmp_path / "a.json", [decided(kernel="café")]),
+    ]
+    assert b"caf\\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
 def test_a_warning_is_one_line_and_a_quote_is_marked(capsys):
     with pytest.warns(UserWarning, match=r"^a\\nb$"):
         warn_once("topic", "a\nb")

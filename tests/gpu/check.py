@@ -116,8 +116,9 @@ def check(chosen, folder, seconds):
                     log.write(error)
             results += ran
             bad = [each.name for each in results if not each.is_good] + [f"saving {each}" for each in unsaved]
+            files = ["log.txt", "table.txt", *(each.name for each in folder.glob("timings.db"))]
             last_lines = [
-                f"{folder} has log.txt, table.txt and timings.db, with {saved}.",
+                f"{folder} has {', '.join(files)}, with {saved}.",
                 *textwrap.wrap(f"Not passed: {', '.join(bad)}" if bad else "Every part passed.", WIDTH),
             ]
             (folder / "table.txt").write_text(shown := table(results, last_lines) + "\n")

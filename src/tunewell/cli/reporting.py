@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,8 @@ _REMEDIES = {
 
 @contextlib.contextmanager
 def reporting(verb: str | None) -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             _show_warnings_plainly()
