@@ -22,11 +22,13 @@ from tunewell.catalog import bundle, layers
 from tunewell.catalog.misses import Miss, read_misses
 from tunewell.catalog.open import open_database
 from tunewell.core.errors import FormatError
+from tunewell.core.files import seal
 from tunewell.formats import compression
 from tunewell.formats.problems import read_problems
 from tunewell.selector import model_file
 from tunewell.store import json_file, screening, whole_file
-from tunewell.store.json_text import Outline, TooDeep
+from tunewell.store.codec import TooDeep
+from tunewell.store.json_text import Outline
 from tunewell.toolchain.binaries import Binary
 
 PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -196,6 +198,18 @@ def test_json_is_refused_before_it_is_parsed(filler, limit, tmp_path):
         content(saved(tmp_path / "a.json", text))
     with pytest.raises(FormatError, match=limit):
         model_file.from_bytes(len(text).to_bytes(8, "little") + text, "a.safetensors")
+
+
+def test_a_folder_and_a_sqlite_file_name_the_limit_on_nesting(tmp_path):
+    deep, folder, file = "[" * 100_000, *(written(tmp_path / name, [decided()]) for name in ("a", "a.db"))
+    [record] = folder.rglob("decision-*")
+    header = json.loads(record.read_text().partition("\n")[0])
+    record.write_bytes(seal(header["format"], header["version"], deep.encode()))
+    connection = sqlite3.connect(file, isolation_level=None)
+    connection.execute("UPDATE documents SET json = ?", [deep])
+    connection.close()
+    for path in folder, file:
+        assert "limit is 32 levels" in "".join(tunewell("validate", path)[1:])
 
 
 def test_a_migraphx_database_cannot_compute_its_cells(tmp_path):

@@ -13,8 +13,7 @@ from typing import Any
 from tunewell.core.errors import FormatError
 from tunewell.core.text import encoding_of
 from tunewell.formats.compression import joined, pieces_of
-from tunewell.store.codec import Report
-from tunewell.store.json_text import TooDeep
+from tunewell.store.codec import Report, TooDeep
 
 MARK = "tunewell_miss"
 LONGEST_LINE = 1 << 20

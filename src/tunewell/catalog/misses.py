@@ -16,8 +16,7 @@ from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.files import write_whole
 from tunewell.core.notices import warn_once
 from tunewell.core.values import Problem, canonical
-from tunewell.store.codec import Report, refuse, require_plain
-from tunewell.store.json_text import TooDeep
+from tunewell.store.codec import Report, TooDeep, refuse, require_plain
 
 VERSION = 1
 

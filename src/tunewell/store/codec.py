@@ -34,6 +34,11 @@ class Invalid(ValueError):
     """Why a value is not what its place needs. Whoever knows the file and the place adds them."""
 
 
+class TooDeep(Invalid):
+    def __init__(self, levels: int = MOST_DEPTH) -> None:
+        super().__init__(f"is nested too deeply: the limit is {levels} levels")
+
+
 def refuse(fault: FormatError) -> None:
     """The `Report` of a reader that must have everything or nothing."""
     raise fault

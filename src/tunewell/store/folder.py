@@ -26,6 +26,7 @@ from tunewell.store.codec import (
     Keep,
     Record,
     Report,
+    TooDeep,
     checked,
     compact,
     decision_of,
@@ -255,7 +256,8 @@ def _records(data: bytes, prefix: str, path: str) -> list[Any]:
         if type(objects) is not list or not objects:
             raise ValueError("it is not a list of records")
         return list(map(decision_of if prefix == DECISION else measurement_of, objects))
-    except (ValueError, RecursionError) as cause:
+    except (ValueError, RecursionError) as error:
+        cause = TooDeep() if isinstance(error, RecursionError) else error
         raise FormatError(f"{path}: line 2: {cause}. Delete or restore the file.") from None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunewell.core.errors import FormatError
 from tunewell.core.text import sole_encoding
-from tunewell.store.codec import MOST_DEPTH, Invalid
+from tunewell.store.codec import MOST_DEPTH, Invalid, TooDeep
 
 # Up to here a text is parsed, so that the record which is too deep can be named.
 _MOST_LEVELS_PARSED = 2 * MOST_DEPTH
@@ -21,11 +21,6 @@ _START = re.compile(r'\s*(?:\{\s*(?:["}<]|$)|\[\s*(?:[\[\]{"0-9]|$))')
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PIECE_LETTERS = 1 << 16
-
-
-class TooDeep(Invalid):
-    def __init__(self, levels: int = MOST_DEPTH) -> None:
-        super().__init__(f"is nested too deeply: the limit is {levels} levels")
 
 
 class Outline:

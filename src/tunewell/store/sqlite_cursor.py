@@ -11,7 +11,16 @@ from typing import Any
 from tunewell.core.errors import FormatError
 from tunewell.core.records import NOTHING, Build, Measurement, StoredDecision
 from tunewell.core.values import Problem
-from tunewell.store.codec import Invalid, build_of, mapping_of, spread_of, status_of, text_of, time_of
+from tunewell.store.codec import (
+    Invalid,
+    TooDeep,
+    build_of,
+    mapping_of,
+    spread_of,
+    status_of,
+    text_of,
+    time_of,
+)
 from tunewell.store.sqlite_checksums import case_checksum, document_digest, problem_digest, record_checksum
 from tunewell.store.sqlite_file import version_of
 
@@ -192,5 +201,7 @@ def _mapping(name: str, text: object) -> dict[str, Any]:
 def _parsed(name: str, text: object) -> Any:
     try:
         return json.loads(text_of(name, text))
-    except (ValueError, RecursionError) as cause:
+    except RecursionError:
+        raise Invalid(f"{name} {TooDeep()}") from None
+    except ValueError as cause:
         raise Invalid(f"{name} is not JSON text ({cause})") from None
