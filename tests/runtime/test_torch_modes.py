@@ -1,6 +1,8 @@
 """A first call acts as a warm one does under each of PyTorch's modes. Triton's turn is in tests/autotune."""
 
+import importlib
 import itertools
+import sys
 import types
 
 import pytest
@@ -12,6 +14,7 @@ from torch_modes import MODES, assert_compiles_around, assert_first_is_like_warm
 
 import tunewell as tw
 from tunewell import ops
+from tunewell.core.dynamo import untraced
 
 pytestmark = pytest.mark.usefixtures("primed")
 
@@ -82,6 +85,12 @@ def test_dynamo_traces_no_method_and_no_operator():
     matmul = ops.matmul
     with tw.options(mode="serve"):
         assert_compiles_around(twice, __file__)
+
+
+def test_a_function_is_marked_where_pytorch_is_blocked_after_dynamo_was_imported(monkeypatch):
+    importlib.import_module("torch._dynamo")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert untraced(lambda: 1)() == 1
 
 
 def test_dynamo_may_be_imported_after_a_kernel_is_warm(project):

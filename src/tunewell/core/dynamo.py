@@ -33,7 +33,9 @@ _waiting: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakVal
 
 
 def _mark_waiting() -> None:
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if (torch := sys.modules.get("torch")) is None:  # A program may block its import so.
+        return
+    frames = torch._C._dynamo.eval_frame
     if not hasattr(frames, "set_code_exec_strategy"):  # An older PyTorch must still run without compiling.
         return
     this_and_below = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
