@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,8 @@ _REMEDIES = {
 
 @contextlib.contextmanager
 def reporting(verb: str | None) -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             _show_warnings_plainly()
@@ -40,6 +43,9 @@ def reporting(verb: str | None) -> Iterator[None]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, " Check the path, and its permissions.")
         tell(f"error: {error.filename}: {error.strerror}.{remedy}" if error.filename else f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        tell("error: this process ran out of memory. Allow it more, or give it less to do at once.")
         sys.exit(2)
     except Error as error:
         tell(f"error: {error}", quotes=verb in _BUILDING_VERBS and not isinstance(error, FormatError))
