@@ -10,6 +10,7 @@ from projects import SAXPY, ones, saxpy, statuses
 
 import tunewell as tw
 from tunewell.backends.c.loading import load_library
+from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import BuildError, Starved
 from tunewell.toolchain.commands import run_command
 from tunewell.toolchain.compile_pool import ask
@@ -45,6 +46,14 @@ def test_what_a_compiler_says_of_the_machine_is_not_stored(project, primed, comp
     kernel = saxpy(tw.C(SAXPY, compiler=project.compiler(before)))
     found = statuses(kernel.resolve(64, 1.0, ones(), ones()), "BLOCK")
     assert (found[16], found.get(64)) == ("ok", status)
+
+
+def test_a_compile_that_passes_its_time_limit_is_not_stored(project, primed, monkeypatch):
+    shelf = Catalog.shelf
+    monkeypatch.setattr(Catalog, "shelf", lambda *given: shelf(*given)._replace(seconds=2))
+    before = 'if echo "$@" | grep -qs "BLOCK.64" - -- "$@"; then sleep 60; fi'
+    kernel = saxpy(tw.C(SAXPY, compiler=project.compiler(before)))
+    assert statuses(kernel.resolve(64, 1.0, ones(), ones()), "BLOCK") == {16: "ok"}
 
 
 def test_a_compiler_that_is_gone_for_a_moment_is_no_fault_of_a_config(tmp_path):

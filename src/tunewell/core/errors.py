@@ -29,6 +29,10 @@ class Starved(BuildError):
     """The machine ran out of memory or disk, which says nothing about the config."""
 
 
+class Overdue(BuildError):
+    """A compile passed its time limit, as it may on a busy machine and not on the next run."""
+
+
 class NoCompiler(Error):
     """Something must be built, and there is nothing to build it with."""
 

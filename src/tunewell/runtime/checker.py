@@ -219,6 +219,9 @@ class Checker(contextlib.ExitStack):
             self.give_up(cause)
             return None
         outcome = trials.results.get(point)
+        if (failure := trials.unrecorded.get(point)) and failure.status == "slow_compile":
+            self.give_up(Error(failure.reason))
+            return None
         if not trials.has_passed(point) and (outcome is None or outcome.status == "compile_error"):
             self.give_up(MemoryError() if outcome is None else Error(str(outcome.notes["reason"])))
             return None

@@ -14,11 +14,12 @@ from typing import Any
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT
 from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
+from tunewell.check.expected import Mismatch
 from tunewell.check.judge import Judge
 from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
 from tunewell.core.counters import counted
 from tunewell.core.domain import Point
-from tunewell.core.errors import BuildError, NoCompiler, Starved, TuningError
+from tunewell.core.errors import BuildError, NoCompiler, Overdue, Starved, TuningError
 from tunewell.core.host import host_device
 from tunewell.core.records import STATUSES, Measurement, rounded, timestamp
 from tunewell.core.values import canonical, describe, digest, plain
@@ -277,7 +278,7 @@ class Trials(contextlib.ExitStack):
     def fail(self, point: Point, failure: Failed) -> None:
         self.least_ms.pop(point, None)
         self._checked.discard(point)
-        if isinstance(cause := failure.__cause__, Exception) and failure.status != "wrong_result":
+        if isinstance(cause := failure.__cause__, Exception) and not isinstance(cause, Mismatch):
             self.first_cause = self.first_cause or cause
         if failure.status not in STATUSES:
             self.unrecorded[point] = failure
@@ -311,6 +312,8 @@ class Trials(contextlib.ExitStack):
             return self._request.variant(config, self._shipped_first)
         except NoCompiler as error:
             return Failed("no_compiler", str(error))
+        except Overdue as error:
+            return Failed("slow_compile", str(error))
         except BuildError as error:
             return Failed("starved" if isinstance(error, Starved) else "compile_error", str(error))
 

@@ -13,6 +13,7 @@ _MOST_PYTHON_TIMEOUTS = 3
 _MOST_QUOTED, _MOST_NAMED = 3, 8
 _REMEDIES = {
     "compile_error": "Correct the source or its flags.",
+    "slow_compile": "Raise `timeout`, which also limits a compile, or unroll less.",
     "wrong_result": "Correct the kernel or the reference. For rounding, pass `check=tw.Tolerance(...)`.",
     "crash": "Check the kernel's bounds against the arrays; `sizes=` checks their lengths for you.",
     "launch_error": "Correct the cause below. Any `outputs` must name each array that is written.",

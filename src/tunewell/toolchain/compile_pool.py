@@ -16,7 +16,7 @@ import sys
 import time
 from typing import Any
 
-from tunewell.core.errors import BuildError, Starved
+from tunewell.core.errors import BuildError, Overdue, Starved
 from tunewell.core.forks import in_forked_child
 from tunewell.toolchain.commands import end_group, waiting_for
 
@@ -50,7 +50,7 @@ def _abandon() -> None:
 def ask(label: str, module: str, setting: str, request: tuple[Any, ...], seconds: float) -> Any:
     """What `module.answer(setting, *request)` gives, in a process that has known no other `setting`.
 
-    Raises `BuildError` if it crashes or takes too long, and `Starved` if it ends in any other way.
+    Raises `BuildError` if it crashes, `Overdue` if it takes too long, and `Starved` if it ends otherwise.
     """
     idle, seconds = _idle.setdefault((module, setting), []), min(seconds, _LONGEST_SECONDS)
     while True:
@@ -76,7 +76,7 @@ def ask(label: str, module: str, setting: str, request: tuple[Any, ...], seconds
             idle.append(process)
             return answer
         if status == -signal.SIGALRM and time.monotonic() - started >= seconds:
-            raise BuildError(f"{label} was stopped after {seconds:g} s")
+            raise Overdue(f"{label} was stopped after {seconds:g} s")
         # One that was used before may have been idle for too long, or spoilt by an earlier compile.
         if is_new or status not in (-signal.SIGALRM, *_CRASHES):
             kind = BuildError if status in _CRASHES else Starved

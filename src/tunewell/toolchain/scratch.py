@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from tunewell.core.access import scratch_root
 from tunewell.core.device_lock import compiling
-from tunewell.core.errors import BuildError, Starved
+from tunewell.core.errors import BuildError, Overdue, Starved
 from tunewell.toolchain.binaries import Rejected
-from tunewell.toolchain.commands import Outcome
+from tunewell.toolchain.commands import TIMED_OUT, Outcome
 
 CALLER = "<the call from Python>"  # Where the compiler says that the lines after the source are.
 
@@ -72,6 +72,8 @@ def failure(outcome: Outcome, scratch: str = "") -> BuildError:
         "\n".join(lines[first:])[:_LONGEST_QUOTE]
         or f"The compiler said nothing, and its exit status was {outcome.status}."
     )
+    if outcome.status == TIMED_OUT:
+        return Overdue(quote)
     if outcome.status < 0 or blames_the_machine(outcome.errors):
         return Starved(quote)
     is_lasting = re.search(_IN_THE_SOURCE, quote) and not re.search(
