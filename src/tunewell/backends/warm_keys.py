@@ -114,7 +114,7 @@ class WarmKeys:
                 scope[f"read{at}"], part = part, f"read{at}({{0}})"
             parts += [part.format(f"x{at}", f"kinds{at}")] if part else []
         if watch.kinds:
-            parts += _likenesses(names + list(kwargs), values, watch)
+            parts += _likenesses(names + list(kwargs), values, watch, ", ".join(parts))
         if (
             watch.sensitivity.heeds_autocast
             and "torch" in sys.modules
@@ -156,7 +156,7 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
     if isinstance(value, np.ndarray) or is_tensor(value):
         return _array_part(value, name, watch)
     if (base := base_tensor(value)) is not value:
-        return _array_part(base, name, watch).replace("{0}", "{0}.base")
+        return _array_part(base, name, watch).replace("{0}.", "{0}.base.").replace("({0})", "({0}.base)")
     try:
         is_array = array_of(value, "") is not None
     except Error:
@@ -170,25 +170,40 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
     return functools.partial(_contents, watch.kinds(name))
 
 
-def _likenesses(names: Sequence[str], values: Sequence[Any], watch: Watch) -> list[str]:
-    """Expressions for which integers are equal, and which arrays start at one address. Many are counted."""
+def _likenesses(names: Sequence[str], values: Sequence[Any], watch: Watch, earlier: str) -> list[str]:
+    """Expressions for which integers are equal, and which arrays start at one address. Many are counted.
+
+    They use what the `earlier` parts of the key have read already.
+    """
     integers = [
         at for at, each in enumerate(values) if isinstance(each, int | np.integer) and type(each) is not bool
     ]
     arrays = [at for at, each in enumerate(values) if isinstance(each, np.ndarray) or is_tensor(each)]
-    if all(names[at] in watch.exact for at in integers):
-        integers = []
-    parts = []
-    for group in [f"x{at}" for at in integers], [_address(values[at]).format(f"x{at}") for at in arrays]:
-        if len(group) > _MOST_COMPARED:
-            parts.append(f"len({{{', '.join(group)}}})")
-            continue
-        # Each is read once, in the first comparison that needs it.
-        spellings = [
-            iter([f"(read_{at} := {each})", *[f"read_{at}"] * len(group)]) for at, each in enumerate(group)
-        ]
-        parts += [f"{next(one)} == {next(other)}" for one, other in itertools.combinations(spellings, 2)]
-    return parts
+    parts = (
+        [] if all(names[at] in watch.exact for at in integers) else _equalities([f"x{at}" for at in integers])
+    )
+    if all(f"x{at}_address" in earlier for at in arrays):
+        return parts + _equalities([f"x{at}_address" for at in arrays])
+    by_address = _equalities([_address(values[at]).format(f"x{at}") for at in arrays])
+    if len(arrays) < 2 or not all(f"x{at}_flags" in earlier for at in arrays):
+        return parts + by_address
+    # An address is slow to read, and arrays that own their data, which is flag 4, cannot share one.
+    by_identity = _equalities([f"id(x{at})" for at in arrays])
+    own_data = " & ".join(f"x{at}_flags" for at in arrays)
+    return [*parts, f"({', '.join(by_identity)}) if {own_data} & 4 else ({', '.join(by_address)})"]
+
+
+def _equalities(expressions: list[str]) -> list[str]:
+    if len(expressions) > _MOST_COMPARED:
+        return [f"len({{{', '.join(expressions)}}})"]
+    # Each is evaluated once, in the first comparison that needs it.
+    spellings = [
+        itertools.repeat(each)
+        if each.isidentifier()
+        else itertools.chain([f"(read_{at} := {each})"], itertools.repeat(f"read_{at}"))
+        for at, each in enumerate(expressions)
+    ]
+    return [f"{next(one)} == {next(other)}" for one, other in itertools.combinations(spellings, 2)]
 
 
 def _address(array: Any) -> str:
@@ -205,8 +220,8 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
         parts = ["{0}.dtype", *["{0}.get_device()"] * sensitivity.heeds_place]
         strides, is_plain = "{0}.stride()", "{0}.is_contiguous()"
     else:
-        parts = ["{0}.dtype", "(flags := {0}.flags.num)"]
-        strides, is_plain = "{0}.strides", "flags & 1"  # 1 is C order.
+        parts = ["{0}.dtype", "({0}_flags := {0}.flags.num)"]
+        strides, is_plain = "{0}.strides", "{0}_flags & 1"  # 1 is C order.
     if name in watch.exact:
         parts += ["{0}.shape", strides]
     else:
@@ -216,7 +231,7 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
             is_plain = f"kind > 0 and {is_plain}"
         parts.append(f"{is_plain} or layout({{0}}.shape, {strides})")
     if sensitivity.alignment > 1:
-        parts.append(f"{_address(array)} & {sensitivity.alignment - 1}")
+        parts.append(f"({{0}}_address := {_address(array)}) & {sensitivity.alignment - 1}")
     return ", ".join(parts)
 
 

@@ -136,3 +136,16 @@ def test_a_constexpr_is_its_value_and_equal_values_of_two_types_are_two_configs(
     with tw.options(mode="strict"):
         kernel[(1,)](out := zeros(1), tl.constexpr(7))
     assert out.item() == 7
+
+
+@triton.jit
+def histogram(x, counts, bins, BLOCK: tl.constexpr):
+    values = tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.atomic_add(counts + (values * bins).to(tl.int32), 1)
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_floats_that_become_addresses_are_never_seeded(spread):
+    x, counts = randn(128).sigmoid() * spread, zeros(1 << 20).int()
+    autotune(blocks(32, 64), [])(histogram)[lambda meta: (128 // meta["BLOCK"],)](x, counts, 1 << 20)
+    assert counts.sum() == 128
