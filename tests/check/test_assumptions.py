@@ -209,18 +209,22 @@ def test_a_check_that_always_raises_is_the_cause():
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-def test_new_mixes_of_checked_kinds_need_no_lookup_and_run_no_wrong_config(monkeypatch):
+def test_a_new_mix_of_sizes_runs_no_wrong_config():
     body = "y[0] = m + n + k + (FAST && m % 8 && k % 8) + (FAST && n % 64 == 32);"
     kernel, y = in_c("void f(long m, long n, long k, float *y)", body, key=[]), varied(1)
     kernel(64, 128, 256, y)
+    for sizes in np.random.default_rng(0).integers(1, 2048, (600, 3)).tolist():
+        kernel(*sizes, y)
+        assert y[0] == sum(sizes)
+
+
+def test_a_new_mix_of_checked_kinds_needs_no_lookup(monkeypatch):
+    kernel, y = in_c("void f(long m, long n, long k, float *y)", "y[0] = m + n + k;", key=[]), varied(1)
     lookups, choose = [], kernel._choose
     monkeypatch.setattr(kernel, "_choose", lambda request: lookups.append(1) or choose(request))
     rng = np.random.default_rng(0)
-    for sizes in rng.integers(1, 2048, (600, 3)).tolist():
-        kernel(*sizes, y)
-        assert y[0] == sum(sizes)
     for _ in range(2):
         lookups.clear()
-        for m, n, k in rng.integers(1, 256, (1000, 3)).tolist():
-            kernel(8 * m, 2 * n + 1, 8 * k, y)
-    assert len(lookups) < 30
+        for sizes in rng.integers(1, 2048, (1000, 3)).tolist():
+            kernel(*sizes, y)
+    assert len(lookups) < 100

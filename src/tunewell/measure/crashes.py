@@ -47,7 +47,7 @@ class CrashLog(contextlib.ExitStack):
         if len(deaths) >= _DEATHS_TO_BLAME or any(is_proven for _, is_proven in deaths):
             raise Failed(
                 "crash",
-                "it killed the process that ran it. To try it again, delete the folder `crashes` in home and retune",
+                "it killed the process that ran it. To try it again, delete `crashes/` in home and retune",
             )
         self._write(name)
         try:
