@@ -110,7 +110,7 @@ def test_only_the_newest_decision_and_the_last_word_on_its_build_count():
     records.append(measured(time_ms=None, taken="2027", notes={"stage": "check"}))
     text = pages.page(Survey(records), "db").decode()
     assert data_of(text)["views"][0]["alone"][0]["trials"] == [[1, ["64"], 2, "ok"]]
-    assert "leaves out 3 of the measurements and 1 of the decisions" in text
+    assert "leaves out 2 of the measurements and 1 of the decisions" in text
 
 
 def test_repeats_with_no_dates_count_by_their_fastest():

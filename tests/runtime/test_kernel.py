@@ -226,6 +226,8 @@ def test_f32_a_warm_call_runs_no_python_and_touches_no_file(project):
         sys.addaudithook(lambda event, _: event.startswith(watched) and events.append(event))
         for number in range(1001, 1400, 4):  # These are new, but of kinds that have been met.
             compiled(1001, *[number] * 8, y), python(number, *range(8), y)
+        for number in [*range(1000)] * 70:  # The gate learns a mix of sizes once that has come often.
+            compiled(1000 + number % 25, *[number] * 8, y)
         sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
         for number in range(1000):
             compiled(1000 + number % 25, *[number] * 8, y)

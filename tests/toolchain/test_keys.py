@@ -109,8 +109,9 @@ def test_f7_a_swapped_compiler_rebuilds_and_a_winner_that_it_rejects_is_set_asid
     assert outcome(project.with_answer(), code, CC=project.compiler()) == (0, 3, 3)
     assert outcome(project, code, CC=project.compiler("# another build")) == (0, 1, 0)
     stub = project.compiler('case "$*" in *-DDELAY=0*) echo "unsupported" >&2; exit 1;; esac')
-    assert outcome(project, code, CC=stub, TUNEWELL_MODE="strict") == (1, 1, 0)
-    assert outcome(project, code, CC=stub) == (1, 1, 2)
+    # The runner-up is checked against the default, so both are built.
+    assert outcome(project, code, CC=stub, TUNEWELL_MODE="strict") == (1, 2, 0)
+    assert outcome(project, code, CC=stub) == (1, 0, 2)
     ran = project.python(code, CC=stub)
     assert (ran["value"], ran["trials"], ran.err) == (1, 0, "")
 
@@ -230,4 +231,5 @@ def test_a_winner_is_checked_again_when_its_binary_changes_under_the_decision(pr
         )
         return kernel(), kernel.resolve().config["SLOW"], spent("searches")
 
-    assert [call(1), call(1), call(2), call(2)] == [(1, 0, 1), (1, 0, 0), (1, 1, 1), (1, 1, 0)]
+    is_new_build = way == "macro in a header"  # Otherwise the runner-up takes over, with no search.
+    assert [call(1), call(1), call(2), call(2)] == [(1, 0, 1), (1, 0, 0), (1, 1, is_new_build), (1, 1, 0)]
