@@ -60,16 +60,12 @@ def _leave_saved_tensor_hooks(torch: Any, undo: contextlib.ExitStack) -> None:
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    """What the block draws from PyTorch's or NumPy's default generators is drawn again afterwards."""
+    """What the block draws from PyTorch's default generators is drawn again afterwards."""
     torch = _torch()
     states = [(each, each.get_state()) for each in _default_generators(torch)] if torch else []
-    numpy = sys.modules.get("numpy.random")
-    numpy_state = numpy.get_state(legacy=False) if numpy else None
     try:
         yield
     finally:
-        if numpy:
-            numpy.set_state(numpy_state)
         for generator, state in states:
             if not torch.equal(generator.get_state(), state):  # To set it also resets cuDNN's dropout.
                 generator.set_state(state)

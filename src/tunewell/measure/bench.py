@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -142,6 +143,7 @@ class Bench(contextlib.ExitStack):
     @contextlib.contextmanager
     def running_reference(self, is_seeded: bool) -> Iterator[None]:
         """On the caller's data it takes as long as it likes, and that sets its limit on seeded data."""
+        self._keep_numpys_generator()
         started = time.monotonic()
         if is_seeded and self._watchdog is None:
             self._watchdog = self.enter_context(contextlib.closing(Watchdog()))
@@ -199,10 +201,16 @@ class Bench(contextlib.ExitStack):
         self._pace[candidate.variant.identity] = min(pace, time_ms)
         return time_ms
 
+    def _keep_numpys_generator(self) -> None:
+        """What trials draw from it is drawn again afterwards."""
+        if generator := sys.modules.get("numpy.random"):
+            self.callback(generator.set_state, generator.get_state(legacy=False))
+
     def _executor(self, candidate: Candidate) -> Executor:
         if candidate.remote and self._in_worker:
             return self._in_worker
         if self._in_caller is None:
+            self._keep_numpys_generator()
             if self._launching:
                 from tunewell.measure.tensor_executor import OnTensors
 
