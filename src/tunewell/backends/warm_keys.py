@@ -224,11 +224,11 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
         strides, is_plain = "{0}.strides", "{0}_flags & 1"  # 1 is C order.
     if name in watch.exact:
         parts += ["{0}.shape", strides]
+    elif watch.kinds and (sensitivity.sees_extents or name in watch.bucketed):
+        # The kind is negative where an axis has length 1, whose stride only `layout` heeds.
+        layout = f"layout({{0}}.shape, {strides})"
+        parts.append(f"kind if (kind := {{1}}[{{0}}.shape]) > 0 and {is_plain} else (kind, {layout})")
     else:
-        if watch.kinds and (sensitivity.sees_extents or name in watch.bucketed):
-            parts.append("(kind := {1}[{0}.shape])")
-            # The kind is negative where an axis has length 1, whose stride only `layout` heeds.
-            is_plain = f"kind > 0 and {is_plain}"
         parts.append(f"{is_plain} or layout({{0}}.shape, {strides})")
     if sensitivity.alignment > 1:
         parts.append(f"({{0}}_address := {_address(array)}) & {sensitivity.alignment - 1}")
