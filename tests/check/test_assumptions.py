@@ -228,3 +228,12 @@ def test_a_new_mix_of_checked_kinds_needs_no_lookup(monkeypatch):
         for sizes in rng.integers(1, 2048, (1000, 3)).tolist():
             kernel(*sizes, y)
     assert len(lookups) < 100
+
+
+@pytest.mark.parametrize("factor, status", [(1, "ok"), (1.01, "wrong_result")])
+def test_a_long_sum_of_equal_terms_may_drift_but_not_be_wrong(factor, status):
+    def total(x, *, FAST):
+        return x.sum() * np.float32(factor) if FAST else np.cumsum(x)[-1]
+
+    decision = tw.Kernel("f", tw.Python(total), space=TWO_WAYS).resolve(np.full(500_000, 0.1, np.float32))
+    assert statuses(decision, "FAST") == {0: "ok", 1: status}

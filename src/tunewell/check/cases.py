@@ -209,11 +209,7 @@ class Cases:
 
     def coarse(self, case: Case) -> Case | None:
         """`case` with floats that bfloat16 holds exactly. Masks and cleared outputs keep their pattern."""
-        # Equal terms all round the same way, which looks like a fault, so constant inputs are seeded too.
-        varied = {
-            *case.fills,
-            *(each.key for each in self.inputs if not self._has_good_data and is_constant(each.data)),
-        }
+        varied = {*case.fills, *(each.key for each in self.inputs if self.has_equal_terms(case))}
         kept = {each.key for each in self.floats if self.is_poor(each) or seeding.is_mask(each.data)} - varied
         arrays = [each for each in self.floats if each.key not in kept]
         others = dict.fromkeys(kept, (seeding.truncated,))
@@ -226,6 +222,11 @@ class Cases:
                 if arrays
                 else self.made(base, {}, case.cause)
             ),
+        )
+
+    def has_equal_terms(self, case: Case) -> bool:
+        return bool(self.inputs) and all(
+            each.key not in case.fills and is_constant(each.data) for each in self.inputs
         )
 
     def with_outputs_negated(self, case: Case) -> Case | None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Run = Callable[[Case], AbstractContextManager[Mapping[str, Any]]]  # Gives a candidate's results, by name.
 
 _MOST_NUDGES = 8
+_MOST_DRIFT = 0.025
 _REACH = 5.0  # Times the furthest that nudges have moved the right result.
 _HOPELESS = 20.0  # Times that reach, after two nudges.
 _SPREADS = 3.0  # How far from zero the mean of a noisy error may be.
@@ -57,11 +58,16 @@ def errors_in(case: Case, results: Mapping[str, Any]) -> list[Errors] | None:
 
 
 def is_rounding(cases: Cases, case: Case, errors: list[Errors], run: Run) -> bool:
-    if (moves := _moves_that_explain(cases, case, errors)) is None:
+    moves = _moves_that_explain(cases, case, errors)
+    # Equal terms all round the same way, however they are nudged. Only other data can tell then.
+    may_be_drift = cases.has_equal_terms(case) and all(
+        (abs(each.error) <= _MOST_DRIFT * abs(each.want)).all() for each in errors
+    )
+    if moves is None and not may_be_drift:
         return False
     coarse = cases.coarse(case)
     if coarse is None or coarse.finite_share < case.finite_share:
-        return _are_noise(cases, case, errors, moves, run)
+        return moves is not None and _are_noise(cases, case, errors, moves, run)
     with run(coarse) as results:
         left = errors_in(coarse, results)
     if not left:
