@@ -414,3 +414,21 @@ def test_pocl_s_code_for_a_large_grid_is_a_binary_of_its_own(home):
     for n in 64, 80_000:
         large(n, 1.0, ones(n), ones(n))
     assert any(b"/8-1-1-goffs0/" in each.image for each in BinaryCache(home))
+
+
+@pytest.mark.usefixtures("built")
+def test_an_op_checks_a_device_array_of_a_new_kind_of_size(queue, spent):
+    op = tw.Op(
+        "add",
+        [
+            saxpy([1]),
+            tw.Kernel(
+                "other", tw.OpenCL(SAXPY, entry="saxpy", grid=2, block=8), space=tw.Space({}), key=["n"]
+            ),
+        ],
+        reference=lambda n, a, x, y: {"y": np.r_[x.get()[:n] + y.get()[:n], y.get()[n:]]},
+    )
+    for size in 64, 64, 64, 67:
+        spent("checks")
+        op(64, 1.0, *(device.to_device(queue, ones(size)) for _ in range(2)))
+    assert spent("checks") == 1

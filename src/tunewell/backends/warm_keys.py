@@ -163,6 +163,8 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
         is_array = True
     if is_array:
         return functools.partial(_other_array, watch.sensitivity.alignment)
+    if type(value).__module__ == "pyopencl.array":  # An `Op` has no driver to say what counts of it.
+        return "{0}.dtype, {0}.shape, {0}.strides, {0}.offset"
     if is_exact or name in watch.bucketed:
         return _other_value
     if watch.kinds is None or is_stateless(value):

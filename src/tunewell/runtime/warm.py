@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
 from tunewell.backends.python_gate import PythonGate
+from tunewell.core.arrays import HOST
 from tunewell.core.dynamo import untraced
 from tunewell.core.torch_modes import unobserved
 from tunewell.runtime.checker import Trust
@@ -59,7 +60,9 @@ class WarmPath:
                     )
                 else:
                     opened.gate.remember(key, variant, request.call)
-                    if (basis := answer.trust.basis) and opened.has_missed:
+                    # Only a GPU kernel's own gate knows what to read of a device's arrays.
+                    is_on_host = all(each.place == HOST for each in request.call.arrays.values())
+                    if (basis := answer.trust.basis) and opened.has_missed and is_on_host:
                         launch = self._quick_launcher(variant, request.catalog.shelf())
                         opened.mixes.note(launch, basis, args, kwargs)
                     opened.has_missed = True
