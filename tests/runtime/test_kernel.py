@@ -432,3 +432,21 @@ def test_a_library_tunes_on_its_own_inputs_not_on_the_callers_zeros():
         kernel(np.zeros(4, np.float32))
     with pytest.raises(tw.Error, match="no `inputs`"):
         declared()
+
+
+def test_a_child_that_is_forked_while_a_compiler_starts_holds_nothing_up(project):
+    code = """
+        import threading
+        from tunewell.toolchain.commands import run_command
+        runner = threading.Thread(target=lambda: [run_command(["true"], 60) for _ in range(100)])
+        runner.start()
+        wait, release = os.pipe()
+        for _ in range(30):
+            if not os.fork():
+                os.close(release), os.read(wait, 1), os._exit(0)
+            time.sleep(0.001)
+        runner.join(20)
+        say(runner.is_alive())
+        os.close(release)
+    """
+    assert project.python(code)["value"] is False

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
@@ -61,6 +62,21 @@ def _abandon_imports() -> None:
             locks.pop(name, None)
             if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
                 del sys.modules[name]
+
+
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire,
+    after_in_parent=_starting.release,
+    after_in_child=_starting._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+@contextlib.contextmanager
+def starting_process() -> Iterator[None]:
+    """A fork waits for it. The child would keep the new process's pipes open, and their reader waiting."""
+    with _starting:
+        yield
 
 
 def once(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.core.access import scratch_root
+from tunewell.core.forks import starting_process
 from tunewell.core.options import current_options
 from tunewell.fleet.messages import Poll, Reply, whole_frames
 from tunewell.toolchain.commands import end_group
@@ -100,7 +101,7 @@ class _TunerProcess:
         self._read, self._is_busy = 0, False
         self._pipe, theirs = Pipe()
         places = [os.path.abspath(place) for place in sys.path if isinstance(place, str)]
-        with theirs:
+        with theirs, starting_process():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), str(self._folder), *places],
                 env=_environment(worker) | dict(environment),

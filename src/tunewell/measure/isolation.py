@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunewell.core.errors import Error
-from tunewell.core.forks import in_forked_child
+from tunewell.core.forks import in_forked_child, starting_process
 from tunewell.core.host import unpin
 from tunewell.measure.channel import receive, send
 from tunewell.toolchain.commands import end_group
@@ -50,6 +50,7 @@ class DeviceSpoilt(Failed):
 
 
 class Worker:
+    @starting_process()
     def __init__(self) -> None:
         self.loads = 0
         self.holds_device = False

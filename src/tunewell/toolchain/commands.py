@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tunewell.core.forks import in_forked_child
+from tunewell.core.forks import in_forked_child, starting_process
 from tunewell.core.host import unpin
 
 TIMED_OUT = 124
@@ -30,14 +30,15 @@ def run_command(command: Sequence[str], seconds: float, scratch: str | None = No
     """Run `command` in the C locale, so that its words are the same for everyone."""
     environment = {**os.environ, "LC_ALL": "C"} | ({"TMPDIR": scratch} if scratch else {})
     try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
-            process_group=0,
-        )
+        with starting_process():
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment,
+                process_group=0,
+            )
     except (OSError, ValueError) as error:
         return Outcome(_NOT_STARTED, "", str(error))
     unpin(process.pid)

@@ -17,7 +17,7 @@ import time
 from typing import Any
 
 from tunewell.core.errors import BuildError, Overdue, Starved
-from tunewell.core.forks import in_forked_child
+from tunewell.core.forks import in_forked_child, starting_process
 from tunewell.toolchain.commands import end_group, waiting_for
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -86,13 +86,14 @@ def ask(label: str, module: str, setting: str, request: tuple[Any, ...], seconds
 def _start(label: str, module: str, setting: str) -> subprocess.Popen[bytes]:
     places = [_ROOT, *(os.path.abspath(place) for place in sys.path if isinstance(place, str))]
     try:
-        return subprocess.Popen(
-            [sys.executable, "-S", "-P", "-c", _PROGRAM, module, setting, *places],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            process_group=0,
-        )
+        with starting_process():
+            return subprocess.Popen(
+                [sys.executable, "-S", "-P", "-c", _PROGRAM, module, setting, *places],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                process_group=0,
+            )
     except (OSError, TypeError) as error:
         raise Starved(f"The process for {label} cannot start ({error}).") from None
 
