@@ -64,12 +64,18 @@ def _abandon_imports() -> None:
                 del sys.modules[name]
 
 
-_starting = threading.RLock()
-os.register_at_fork(
-    before=_starting.acquire,
-    after_in_parent=_starting.release,
-    after_in_child=_starting._at_fork_reinit,  # type: ignore[attr-defined]
-)
+def lock_that_forks_wait_for() -> threading.RLock:
+    """It is re-entrant, and free in the child."""
+    lock = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire,
+        after_in_parent=lock.release,
+        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+    return lock
+
+
+_starting = lock_that_forks_wait_for()
 
 
 @contextlib.contextmanager
