@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewell.selector.encoding import Detail, Encoding, choose_features
+from tunewell.selector.features import Detail, Encoding, choose_features
 from tunewell.selector.fields import columns_of, flatten
 
 

@@ -173,7 +173,7 @@ import sys
 from tunewell.core.space import Space
 from tunewell.strategy.search import search
 search(Space({"a": range(1, 9)}), lambda config: config["a"], budget=None)
-assert "tunewell.strategy.learning" not in sys.modules
+assert "tunewell.strategy.bayesian" not in sys.modules
 search(Space({"a": range(1, 99)}), lambda config: config["a"], budget=9)
 assert "scipy" not in sys.modules
 """

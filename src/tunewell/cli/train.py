@@ -56,9 +56,9 @@ def train(
 
     Example: tunewell train results.db --kernel matmul -o matmul.safetensors
     """
-    from tunewell.selector import training
+    from tunewell.selector import trainer
 
-    training.require_torch()
+    trainer.require_torch()
     path = database or default_database()
     if output is not None and output.exists() and path.exists() and output.samefile(path):
         raise Error(f"{output} is the database itself. Give -o another name, such as model.safetensors.")
@@ -68,7 +68,7 @@ def train(
         target = output or _place_in_home(examples.kernel)
         _require_replaceable(target, is_named=output is not None)
         with _progress(examples.kernel) as progress:
-            trained = training.train(examples, seed, progress, host_device().units)
+            trained = trainer.train(examples, seed, progress, host_device().units)
         try:
             write_whole(target, trained.data)
         except OSError as error:

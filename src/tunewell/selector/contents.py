@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.selector.encoding import Feature, Floats
+from tunewell.selector.features import Feature, Floats
 from tunewell.selector.fields import Value
 
 # The device is one more category of the problem. No field of a real problem is spelt in capitals and `<`.
@@ -60,7 +60,7 @@ class Layer(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """The problems and configs of a small model's training; see `remembering`."""
+    """The problems and configs of a small model's training; see `memory.py`."""
 
     positions: Floats  # a row for each problem
     blends: Floats  # what each adds to the embedding of a problem that is like it, and then to its quirks

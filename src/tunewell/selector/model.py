@@ -16,7 +16,7 @@ from tunewell.core.values import describe
 from tunewell.selector import model_file
 from tunewell.selector.contents import DEVICE_FIELD, Description, Weights
 from tunewell.selector.coverage import Names, Seen, is_same_device, not_a_number
-from tunewell.selector.encoding import Floats
+from tunewell.selector.features import Floats
 from tunewell.selector.fields import NOT_A_NUMBER, Fields, Value, flatten, is_part
 from tunewell.selector.nearest import devices_by_closeness
 from tunewell.selector.towers import Towers

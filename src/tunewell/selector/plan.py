@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tunewell.selector.encoding import Detail
+from tunewell.selector.features import Detail
 
 CANDIDATE_DETAIL = Detail(knots=16, common=0, support=10**9)
 

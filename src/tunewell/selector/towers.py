@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewell.selector.contents import Layer, Memory, Side, Weights
-from tunewell.selector.encoding import Encoding, Floats, Raw, waste
+from tunewell.selector.features import Encoding, Floats, Raw, waste
 
 # In doublings. Along one size, this gives nearly a straight line between remembered problems.
 _REACH = 8.0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from tunewell.core.domain import ABSENT, Domain, Point
-from tunewell.strategy.encoding import Floats
+from tunewell.strategy.encoder import Floats
 
 MOST_SCORED = 16_384  # A space up to this size is scored in full for each trial.
 _SAMPLED = 4096

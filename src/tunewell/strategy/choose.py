@@ -38,6 +38,6 @@ def strategy_for(
             f"budget='all' needs a space that can be listed, with at most {MOST_LISTED:,} configs, and this "
             "one is too large. Give a number of trials as the budget, or narrow the space."
         )
-    from tunewell.strategy.learning import Learning
+    from tunewell.strategy.bayesian import Bayesian
 
-    return Learning(domain, budget=budget, seed=seed, priors=priors(), first=first)
+    return Bayesian(domain, budget=budget, seed=seed, priors=priors(), first=first)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.strategy.encoding import Floats
+from tunewell.strategy.encoder import Floats
 
 _NOISE = 0.02
 _LEAST_NOISE = 1e-3  # Keeps single precision safe when two points nearly coincide.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tunewell.strategy.encoding import Floats
+from tunewell.strategy.encoder import Floats
 
 
 def scores_of(times: Floats) -> Floats:

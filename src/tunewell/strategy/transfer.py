@@ -12,7 +12,7 @@ import numpy as np
 
 from tunewell.core.domain import ABSENT, Domain, Point
 from tunewell.core.space import Parameter
-from tunewell.strategy.encoding import Encoding, Floats, number
+from tunewell.strategy.encoder import Encoder, Floats, number
 from tunewell.strategy.process import Beliefs, Process
 from tunewell.strategy.protocol import Prior
 from tunewell.strategy.scores import scores_of, standard, telling
@@ -37,7 +37,7 @@ class Transfer:
         self,
         priors: Iterable[Prior],
         domain: Domain,
-        encoding: Encoding,
+        encoder: Encoder,
         cold: Beliefs,
         rng: np.random.Generator,
     ) -> None:
@@ -45,7 +45,7 @@ class Transfer:
         usable = (
             times for prior in priors if any(map(math.isfinite, (times := _times(prior, domain)).values()))
         )
-        self._tasks = [_Task(times, encoding, cold, rng) for times in itertools.islice(usable, MOST_TASKS)]
+        self._tasks = [_Task(times, encoder, cold, rng) for times in itertools.islice(usable, MOST_TASKS)]
         self._scale: tuple[Floats, Floats] | None = None
 
     def __bool__(self) -> bool:
@@ -84,7 +84,7 @@ class _Task:
     """A related task's score at any point: measured where it has a trial, and predicted elsewhere."""
 
     def __init__(
-        self, times: dict[Point, float], encoding: Encoding, cold: Beliefs, rng: np.random.Generator
+        self, times: dict[Point, float], encoder: Encoder, cold: Beliefs, rng: np.random.Generator
     ) -> None:
         self._points = list(times)
         values = np.array(list(times.values()))
@@ -94,7 +94,7 @@ class _Task:
         self._scores += 1 / len(values)
         self._measured = dict(zip(times, self._scores.tolist(), strict=True))
         self._learned = telling(self._scores, _MOST_LEARNED, rng)
-        self._inputs = encoding([self._points[at] for at in self._learned])
+        self._inputs = encoder([self._points[at] for at in self._learned])
         self._cold = cold
         self._process: Process | None = None
 

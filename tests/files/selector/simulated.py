@@ -50,6 +50,6 @@ def measurements(problems=60, budget=14, devices=(BIG.key, SMALL.key)):
 
 if __name__ == "__main__":
     from tunewell.selector.examples import collect
-    from tunewell.selector.training import train
+    from tunewell.selector.trainer import train
 
     Path(sys.argv[1]).write_bytes(train(collect(measurements())["op"].examples()).data)

@@ -1,4 +1,4 @@
-"""What the learning strategy finds, counted in trials, on made-up kernels."""
+"""What the Bayesian strategy finds, counted in trials, on made-up kernels."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import pytest
 
 from tunewell.core.domain import Rivals, domain_of
 from tunewell.core.space import Space, outline_of
-from tunewell.strategy import stopping
+from tunewell.strategy import stop_rules
 from tunewell.strategy.choose import strategy_for
 from tunewell.strategy.process import Beliefs, Posterior, Process
 from tunewell.strategy.search import search
@@ -147,7 +147,7 @@ def test_with_no_budget_a_flat_kernel_stops_sooner_than_a_steep_one():
 def test_with_no_budget_a_search_that_keeps_gaining_meets_the_limit():
     times = (0.98**count for count in itertools.count())
     result = search(SPACE, lambda config: next(times), budget=None)
-    assert len(result.measurements) == stopping.MOST_TRIALS
+    assert len(result.measurements) == stop_rules.MOST_TRIALS
     assert result.stopped == "reached the limit of 200"
 
 

@@ -39,7 +39,7 @@ class _Trait(NamedTuple):
     marks_power_of_two: bool = False
 
 
-class Encoding:
+class Encoder:
     """Each column belongs to one of `groups`, and each group has one of `weights`."""
 
     def __init__(self, parameters: Collection[Parameter]) -> None:

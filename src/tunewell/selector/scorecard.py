@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tunewell.selector.contents import Score
-from tunewell.selector.encoding import Floats
 from tunewell.selector.examples import REGRET_OF_FAILURE, Examples, Indices
+from tunewell.selector.features import Floats
 from tunewell.selector.nearest import Neighbours
 
 # A rule gives a merit to each of a contest's configs.

@@ -11,12 +11,12 @@ import numpy as np
 from tunewell.core.domain import Domain, Point
 from tunewell.core.records import is_valid_time
 from tunewell.strategy.candidates import Candidates
-from tunewell.strategy.encoding import Encoding, Floats
+from tunewell.strategy.encoder import Encoder, Floats
 from tunewell.strategy.exhaustive import tried_all
 from tunewell.strategy.process import Beliefs, Posterior, Process
 from tunewell.strategy.protocol import Prior
 from tunewell.strategy.scores import scores_of, telling
-from tunewell.strategy.stopping import MOST_TRIALS, UNLIKELY_TO_PAY, has_levelled_off
+from tunewell.strategy.stop_rules import MOST_TRIALS, UNLIKELY_TO_PAY, has_levelled_off
 from tunewell.strategy.threads import quiet_algebra
 from tunewell.strategy.transfer import Transfer
 
@@ -39,7 +39,7 @@ _TIE = 1.002
 _MOST_MARGIN = 1.5
 
 
-class Learning:
+class Bayesian:
     """Proposes the points whose expected improvement is highest under a model of the trials so far."""
 
     def __init__(
@@ -55,19 +55,19 @@ class Learning:
         self._budget = budget
         rng = random.Random(seed)
         self._rng = np.random.default_rng(rng.getrandbits(64))
-        encoding = Encoding(domain.parameters.values())
+        encoder = Encoder(domain.parameters.values())
         cold = Beliefs(
-            encoding.groups,
-            encoding.weights,
-            encoding.sources,
-            _ROUND_SLOPE * encoding.powers_of_two,
+            encoder.groups,
+            encoder.weights,
+            encoder.sources,
+            _ROUND_SLOPE * encoder.powers_of_two,
             np.empty(0),
             1.0,
         )
         with quiet_algebra():
-            transfer = Transfer(priors, domain, encoding, cold, self._rng)
+            transfer = Transfer(priors, domain, encoder, cold, self._rng)
             self._candidates = Candidates(
-                domain, transfer.favourites, lambda points: transfer.extend(points, encoding(points)), rng
+                domain, transfer.favourites, lambda points: transfer.extend(points, encoder(points)), rng
             )
             self._processes = [Process(transfer.beliefs()), Process(cold)] if transfer else [Process(cold)]
             self._process = self._processes[0]

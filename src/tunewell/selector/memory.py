@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from tunewell.selector.contents import Layer, Memory, Weights
-from tunewell.selector.encoding import Floats, Raw
 from tunewell.selector.examples import CLOSE, REGRET_OF_FAILURE, Examples, Indices
+from tunewell.selector.features import Floats, Raw
 from tunewell.selector.towers import Towers, fingerprints, likeness
 
 _NOISE = 0.01
@@ -19,7 +19,7 @@ _MOST_QUIRKS = 64
 _MOST_CONFIGS = 30_000
 
 
-def remembering(
+def with_memory(
     towers: Towers, examples: Examples, known: Indices, problems: Raw, configs: Raw, room: int
 ) -> Weights:
     """The towers' weights with a memory of the `known` contests, if one fits in `room` bytes."""

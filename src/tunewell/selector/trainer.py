@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tunewell.core.errors import MissingExtra
-from tunewell.selector import judging, model_file
+from tunewell.selector import model_file, scorecard
 from tunewell.selector.contents import DEVICE_FIELD, Description, DeviceRecord, Side, Weights
-from tunewell.selector.encoding import Detail, Encoding, Floats, Raw, choose_features
 from tunewell.selector.examples import FEWEST_PROBLEMS, Examples, Indices
+from tunewell.selector.features import Detail, Encoding, Floats, Raw, choose_features
 from tunewell.selector.fields import Column, Value, columns_of
+from tunewell.selector.memory import with_memory
 from tunewell.selector.plan import CANDIDATE_DETAIL, Counts, plan_for, problem_detail
-from tunewell.selector.remembering import remembering
 from tunewell.selector.towers import Towers
 
 _MOST_HELD_OUT = 2000  # for each device
@@ -45,7 +45,7 @@ def train(
     `progress` is told the steps done and the steps in all.
     """
     require_torch()
-    from tunewell.selector.fitting import Inputs, fit
+    from tunewell.selector.network import Inputs, fit
 
     count = len(examples.device_of)
     columns = {name: column.among(examples.problem_of) for name, column in examples.problem_columns.items()}
@@ -71,7 +71,7 @@ def train(
         towers = Towers(problem, candidate, fitted(slice(first, first + members)))
         known = np.flatnonzero(sees[first])
         return (
-            remembering(towers, examples, known, problems, configs, plan.memory)
+            with_memory(towers, examples, known, problems, configs, plan.memory)
             if plan.memory
             else towers.weights
         )
@@ -130,7 +130,7 @@ def _folds(examples: Examples, folds: int, random: np.random.Generator) -> Indic
     return np.asarray(fold_of[examples.problem_of])
 
 
-def _rule(towers: Towers, problems: Raw, configs: Raw) -> judging.Rule:
+def _rule(towers: Towers, problems: Raw, configs: Raw) -> scorecard.Rule:
     embedded = towers.embed(towers.candidate_rows(configs))
 
     def merits(contest: int, candidates: Indices) -> Floats:
@@ -147,7 +147,7 @@ def _record(
     contests: Indices,
     columns: Mapping[str, Column],
     fold_of: Indices,
-    judges: list[judging.Rule],
+    judges: list[scorecard.Rule],
 ) -> DeviceRecord:
     problems = len(np.unique(examples.problem_of[contests]))
     regrets: dict[str, list[float]] = {"model": [], "nearest": [], "single_best": []}
@@ -155,17 +155,17 @@ def _record(
     for fold, judge in enumerate(judges if problems >= FEWEST_PROBLEMS else []):
         held, known = contests[fold_of[contests] == fold], contests[fold_of[contests] != fold]
         if len(held) and len(known):
-            single_best = judging.single_best(examples, known)
-            rules = judge, judging.nearest(examples, known, single_best), single_best
+            single_best = scorecard.single_best(examples, known)
+            rules = judge, scorecard.nearest(examples, known, single_best), single_best
             for found, rule in zip(regrets.values(), rules, strict=True):
-                found += judging.regrets_of(rule, examples, held)
+                found += scorecard.regrets_of(rule, examples, held)
             held_out.update(examples.problem_of[held].tolist())
-    scores = {name: judging.score_of(found) for name, found in regrets.items() if found}
+    scores = {name: scorecard.score_of(found) for name, found in regrets.items() if found}
     here = {name: column.among(contests) for name, column in columns.items()}
     seen: dict[str, list[Value]] = {
         name: [*_numbers(each, 2), *each.categories()] for name, each in here.items()
     }
-    noise = judging.noise_between(regrets["model"], regrets["nearest"])
+    noise = scorecard.noise_between(regrets["model"], regrets["nearest"])
     return DeviceRecord(problems, len(held_out), scores, noise, seen)
 
 

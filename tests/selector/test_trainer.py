@@ -8,7 +8,7 @@ from files.selector import simulated
 
 from tunewell import Selector
 from tunewell.core.records import Build, Measurement
-from tunewell.selector import plan, training
+from tunewell.selector import plan, trainer
 from tunewell.selector.examples import collect
 from tunewell.selector.model import Model
 
@@ -17,7 +17,7 @@ pytest.importorskip("torch")
 
 def trained(measurements, seed=0):
     (collector,) = collect(measurements).values()
-    return Model.from_bytes(training.train(collector.examples(), seed).data, "model")
+    return Model.from_bytes(trainer.train(collector.examples(), seed).data, "model")
 
 
 def table(problems, configs, time_of):
@@ -71,9 +71,9 @@ def test_each_size_of_plan_repeats_for_a_seed(monkeypatch, contests):
     def short_plan(counts):
         return plan.plan_for(counts._replace(contests=contests))._replace(steps=12, contests=8, entries=5)
 
-    monkeypatch.setattr(training, "plan_for", short_plan)
+    monkeypatch.setattr(trainer, "plan_for", short_plan)
     examples = collect(simulated.measurements(10))["op"].examples()
     steps = []
-    first = training.train(examples, 1, lambda *told: steps.append(told)).data
-    assert first == training.train(examples, 1).data != training.train(examples, 2).data
+    first = trainer.train(examples, 1, lambda *told: steps.append(told)).data
+    assert first == trainer.train(examples, 1).data != trainer.train(examples, 2).data
     assert steps[-1] == (12, 12)
