@@ -6,7 +6,7 @@ from projects import Project
 
 import tunewell as tw
 from tunewell.backends.c.support import SUPPORT_FILES, support_binary
-from tunewell.core import notices
+from tunewell.core import errors
 from tunewell.core.options import Options
 from tunewell.toolchain.binaries import BinaryCache, Shelf
 from tunewell.toolchain.compiler import find_compiler
@@ -21,7 +21,7 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TUNEWELL_HOME", str(path))
     yield path
     tw.configure(**dict.fromkeys(Options._fields))
-    notices._given.clear()
+    errors._given.clear()
 
 
 @pytest.fixture(scope="session")

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from tunewell.backends.opencl.source import OpenCL
     from tunewell.backends.python import Python
     from tunewell.check.standard import Tolerance
-    from tunewell.core.counters import stats
     from tunewell.core.device import Device
     from tunewell.core.errors import ArgumentError, Error, NotTuned, TuningError
     from tunewell.core.hints import Inline, Unroll
     from tunewell.core.options import configure, options
     from tunewell.core.space import Space
+    from tunewell.core.state import stats
     from tunewell.runtime.decision import Decision
     from tunewell.runtime.kernel import Kernel
     from tunewell.runtime.op import Op
@@ -59,7 +59,7 @@ _NAMES_BY_MODULE = {
     "backends.hip.source": ("HIP",),
     "backends.opencl.source": ("OpenCL",),
     "backends.python": ("Python",),
-    "core.counters": ("stats",),
+    "core.state": ("stats",),
     "core.device": ("Device",),
     "core.errors": ("ArgumentError", "Error", "NotTuned", "TuningError"),
     "core.hints": ("Inline", "Unroll"),

@@ -4,7 +4,7 @@ import pytest
 from projects import ANSWER, CALL_ANSWER
 
 from tunewell.cli.main import VERBS
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 
 pytestmark = pytest.mark.usefixtures("primed")
 

@@ -12,7 +12,7 @@ from databases import decided, measured, sample, tunewell, written
 from tunewell.backends.c.header import Winner, header
 from tunewell.backends.protocol import Recipe
 from tunewell.cli.common import tell
-from tunewell.core.notices import warn_once
+from tunewell.core.errors import warn_once
 
 FORGED = "x\nerror: forged\r\x1b[2K\u2028"
 

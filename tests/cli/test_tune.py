@@ -14,7 +14,7 @@ from projects import SAXPY, finish, wait_until
 
 import tunewell as tw
 from tunewell.catalog.misses import read_misses
-from tunewell.core import notices
+from tunewell.core import errors
 from tunewell.runtime.arguments import NeedsInputs, arguments_for
 from tunewell.runtime.loading import load_kernel
 
@@ -179,6 +179,6 @@ def test_a_miss_is_read_as_log_tools_rewrite_it(tmp_path, form, caplog):
 )
 def test_a_miss_that_is_cut_short_is_never_passed_over_in_silence(tmp_path, cut, form):
     (tmp_path / "log").write_text(f"{form(LINE[:cut])}\n{LINE}\n")
-    notices._given.clear()
+    errors._given.clear()
     with pytest.warns(UserWarning, match="line 1: the miss is cut short"):
         assert [each.times for each in read_misses(tmp_path / "log")] == [1]

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tunewell as tw
-from tunewell.core.device import current_key, device_of_key, label_names, stored_keys
-from tunewell.core.host import cpu_device
+from tunewell.core.device import cpu_device, current_key, device_of_key, label_names, stored_keys
 
 GIB = 1 << 30
 H100 = tw.Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 80 * GIB, 132)
@@ -130,7 +129,7 @@ def test_a_container_s_quota_counts(tmp_path, files, units):
 def test_affinity_counts_but_not_which_core(project):
     code = """
         os.sched_setaffinity(0, [int(sys.argv[1])])
-        from tunewell.core.host import host_device
+        from tunewell.core.device import host_device
         say(host_device().key)
     """
     cpus = sorted(os.sched_getaffinity(0))

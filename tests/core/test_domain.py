@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tunewell as tw
-from tunewell.core.domain import ABSENT, Rivals, domain_of
+from tunewell.core.domain import ABSENT, Parameter, Rivals, domain_of
 from tunewell.core.errors import Error
-from tunewell.core.space import Parameter, Space, outline_of
+from tunewell.core.space import Space, outline_of
 
 
 def domain(params, context=None, **options):

@@ -12,7 +12,7 @@ import pytest
 from clusters import Cluster
 from projects import finish, wait_until
 
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 from tunewell.fleet.messages import Done, Ready, unpacked
 from tunewell.store.folder import FolderStore
 

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunewell.catalog.open import open_database
-from tunewell.core.errors import Error, FormatError
-from tunewell.core.notices import TunewellWarning
+from tunewell.core.errors import Error, FormatError, TunewellWarning
 from tunewell.core.records import Build
 from tunewell.formats.registry import FORMATS, read_source
 from tunewell.formats.source import Source

@@ -5,7 +5,7 @@ import tunewell as tw
 from tunewell.backends import python
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.open import open_database
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 from tunewell.measure import executors
 from tunewell.measure.peaks import PeakCache, roofline
 

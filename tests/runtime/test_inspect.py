@@ -9,8 +9,7 @@ import pytest
 from projects import ones, pacer
 
 import tunewell as tw
-from tunewell.core.errors import BuildError
-from tunewell.core.notices import TunewellWarning
+from tunewell.core.errors import BuildError, TunewellWarning
 
 HINTS = tw.Space({"HELPER": tw.Inline(), "LOOP": tw.Unroll([None, 1, 4])})
 SQUARES = """

@@ -8,7 +8,7 @@ import pytest
 import tunewell as tw
 from tunewell.catalog.home import Home
 from tunewell.cli.main import main
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 
 SPLITS = [1, 2, 4, 8, 16, 32, 64, 128]
 

@@ -8,7 +8,7 @@ from projects import finish, ones, pacer, spin
 import tunewell as tw
 from tunewell.backends import python
 from tunewell.catalog.open import open_database, open_store
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 
 GIB = 1 << 30
 HERE = host_device().key

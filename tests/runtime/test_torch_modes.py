@@ -14,7 +14,7 @@ from torch_modes import MODES, assert_compiles_around, assert_first_is_like_warm
 
 import tunewell as tw
 from tunewell import ops
-from tunewell.core.dynamo import untraced
+from tunewell.core.pytorch import untraced
 
 pytestmark = pytest.mark.usefixtures("primed")
 

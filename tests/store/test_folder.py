@@ -10,8 +10,7 @@ from databases import DEVICE, decided, held, measured, snapshot, spelt
 
 from tunewell.catalog.open import open_database
 from tunewell.catalog.validating import validate_database
-from tunewell.core.errors import NewerFormat
-from tunewell.core.notices import TunewellWarning
+from tunewell.core.errors import NewerFormat, TunewellWarning
 from tunewell.store.folder import MARKER, FolderStore
 
 DAMAGE = {

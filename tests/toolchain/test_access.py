@@ -13,7 +13,7 @@ from projects import CALL_ANSWER, PRELUDE, Ran, ones, pacer, saxpy
 
 import tunewell as tw
 from tunewell.catalog.home import Home
-from tunewell.core import access, notices
+from tunewell.core import errors, files
 from tunewell.core.errors import Starved
 from tunewell.toolchain.binaries import Binary
 from tunewell.toolchain.scratch import compiling_file
@@ -129,7 +129,7 @@ def test_a_home_below_an_open_folder(tmp_path, above, owner, group, image):
 @pytest.mark.usefixtures("primed")
 def test_a_bundle_that_anyone_could_have_written_gives_decisions_but_no_code(home, tmp_path, spent, recwarn):
     def compiles_when_served(number):
-        notices._given.clear(), recwarn.clear(), spent("compiles")
+        errors._given.clear(), recwarn.clear(), spent("compiles")
         shutil.copytree(home / "support", tmp_path / str(number) / "binaries")
         with tw.options(home=tmp_path / str(number), databases=[bundle], mode="strict"):
             call()
@@ -158,7 +158,7 @@ def test_nothing_is_compiled_in_a_temporary_folder_that_anyone_could_swap(tmp_pa
         inner.parent.chmod(opening)
         with compiling_file("", "c") as (scratch, _):
             assert (Path(scratch).parent == inner, mode(Path(scratch))) == (is_used, 0o700)
-    monkeypatch.setattr(access, "_USUAL_SCRATCH_ROOTS", ())
+    monkeypatch.setattr(files, "_USUAL_SCRATCH_ROOTS", ())
     with pytest.raises(Starved, match=r"sticky bit.*TMPDIR"), compiling_file("", "c"):
         pass
 

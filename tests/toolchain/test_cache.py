@@ -11,7 +11,7 @@ from projects import CALL_ANSWER, finish, ones, saxpy, wait_until
 import tunewell as tw
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database
-from tunewell.core import notices
+from tunewell.core import errors
 from tunewell.toolchain.binaries import Binary
 
 FLAKY = """
@@ -99,7 +99,7 @@ def test_f3_damage_to_any_file_is_a_miss_with_one_warning_and_is_repaired(
         call(copy)
         assert len(recwarn) <= 1 and spent("compiles") <= 1
         warned += len(recwarn)
-        recwarn.clear(), notices._given.clear(), spent("trials")
+        recwarn.clear(), errors._given.clear(), spent("trials")
         call(copy)
         assert (len(recwarn), spent("compiles"), spent("trials")) == (0, 0, 0)
     assert warned >= 4  # The binary, the launcher, the decision and the measurements.

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunewell.backends.capture import beside_capture
 from tunewell.core.device import Device
-from tunewell.core.forks import lazy, once
+from tunewell.core.state import lazy, once
 
 
 class Accelerator:

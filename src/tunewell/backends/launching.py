@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from tunewell.backends.accelerator import Accelerator
     from tunewell.backends.protocol import Call, Variant
-    from tunewell.core.space import Outline
+    from tunewell.core.domain import Outline
 
 Timer = Callable[[Callable[[], object], "Variant"], float]
 

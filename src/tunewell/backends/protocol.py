@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from tunewell.core.arrays import Array
 from tunewell.core.device import Device
-from tunewell.core.records import NOTHING, Build
-from tunewell.core.space import Parameter
-from tunewell.core.values import Config, Problem
+from tunewell.core.domain import Parameter
+from tunewell.core.records import NOTHING, Build, Config, Problem
 
 if TYPE_CHECKING:
     from tunewell.backends.launching import Launching

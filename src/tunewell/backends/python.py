@@ -27,15 +27,12 @@ from tunewell.backends.protocol import (
 )
 from tunewell.backends.python_gate import PythonGate
 from tunewell.backends.warm_keys import autocast_dtypes
-from tunewell.core.arrays import Array, HostArray, array_of, is_tensor, tensor_array
-from tunewell.core.device import Device
+from tunewell.core.arrays import Array, HostArray, array_of, arrays_in, is_tensor, tensor_array
+from tunewell.core.device import Device, host_device
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
-from tunewell.core.host import host_device
-from tunewell.core.nesting import arrays_in
-from tunewell.core.records import Build
-from tunewell.core.space import Parameter
-from tunewell.core.tensors import has_memory
-from tunewell.core.values import Config, Problem, digest
+from tunewell.core.pytorch import has_memory
+from tunewell.core.records import Build, Config, Problem, digest
 
 if TYPE_CHECKING:
     from tunewell.toolchain.binaries import Shelf

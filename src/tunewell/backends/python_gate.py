@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewell.backends.protocol import Call, Miss, Variant, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, ReaderFor, WarmKeys
-from tunewell.core.dynamo import untraced
+from tunewell.core.pytorch import untraced
 
 
 class PythonGate:

@@ -17,16 +17,18 @@ from tunewell.backends.protocol import Watch
 from tunewell.core.arrays import (
     SCALARS,
     array_of,
+    arrays_in,
     base_tensor,
     full_order_of,
+    is_stateless,
     is_tensor,
     order_of,
     packed_step,
+    visible_in,
 )
 from tunewell.core.errors import Error
-from tunewell.core.forks import once
-from tunewell.core.nesting import arrays_in, is_stateless, visible_in
 from tunewell.core.options import SCOPE
+from tunewell.core.state import once
 
 MOST_ENTRIES = 1 << 16
 _MOST_COMPARED = 4

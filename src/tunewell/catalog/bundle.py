@@ -12,11 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from tunewell.core.errors import Error, FormatError, NewerFormat
-from tunewell.core.host import cpu_features
-from tunewell.core.notices import warn_once
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import canonical
+from tunewell.core.device import cpu_features
+from tunewell.core.errors import Error, FormatError, NewerFormat, warn_once
+from tunewell.core.records import Measurement, StoredDecision, canonical
 from tunewell.formats.compression import ALWAYS_ALLOWED_BYTES, MOST_EXPANSION
 from tunewell.selector import LARGEST_SELECTOR
 from tunewell.store.json_file import decode_database, encode_database

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tunewell.core.domain import SOLVER
-from tunewell.core.records import HARMFUL, Measurement, StoredDecision
-from tunewell.core.values import Config, canonical
+from tunewell.core.records import HARMFUL, Config, Measurement, StoredDecision, canonical
 from tunewell.toolchain.binaries import Binary
 
 

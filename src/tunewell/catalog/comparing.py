@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import digest
+from tunewell.core.records import Measurement, StoredDecision, digest
 from tunewell.store.codec import Record
 from tunewell.store.identity import PerObject, identity, quick_canonical, record_order
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tunewell.core.errors import Error
 from tunewell.core.files import PARTIAL_SUFFIX, delete, discard
-from tunewell.core.values import Problem, canonical, digest
+from tunewell.core.records import Problem, canonical, digest
 from tunewell.store.folder import FolderStore
 from tunewell.toolchain.binaries import BinaryCache
 

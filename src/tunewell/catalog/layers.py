@@ -12,16 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of, open_database, open_store
-from tunewell.core.access import bundle_refusal
 from tunewell.core.claims import claim
 from tunewell.core.device import current_key, stored_keys
 from tunewell.core.device_lock import is_held
-from tunewell.core.errors import Error, FormatError
-from tunewell.core.files import discard
-from tunewell.core.notices import warn_once, warn_unwritable
+from tunewell.core.errors import Error, FormatError, warn_once, warn_unwritable
+from tunewell.core.files import bundle_refusal, discard
 from tunewell.core.options import Options
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem, digest
+from tunewell.core.records import Measurement, Problem, StoredDecision, digest
 from tunewell.store.folder import FolderStore
 from tunewell.toolchain.binaries import Binary, Shelf
 

@@ -12,10 +12,9 @@ from tunewell.catalog.home import Home
 from tunewell.catalog.logs import MARK, marked_entries
 from tunewell.catalog.open import is_folder_database
 from tunewell.core.device import current_key
-from tunewell.core.errors import FormatError, NewerFormat
+from tunewell.core.errors import FormatError, NewerFormat, warn_once
 from tunewell.core.files import write_whole
-from tunewell.core.notices import warn_once
-from tunewell.core.values import Problem, canonical
+from tunewell.core.records import Problem, canonical
 from tunewell.store.codec import Report, TooDeep, refuse, require_plain
 
 VERSION = 1

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunewell.core.errors import Error, FormatError
-from tunewell.core.notices import warn_once
+from tunewell.core.errors import Error, FormatError, warn_once
 from tunewell.core.text import decoded
 from tunewell.store.folder import MARKER, RESULTS, FolderStore
 

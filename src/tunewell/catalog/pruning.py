@@ -14,8 +14,7 @@ from tunewell.catalog.open import kind_of
 from tunewell.catalog.reading import foreign_format, is_foreign_folder, read_all
 from tunewell.catalog.writing import Output
 from tunewell.core.errors import Error
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import canonical
+from tunewell.core.records import Measurement, StoredDecision, canonical
 from tunewell.formats import compression
 from tunewell.formats.registry import format_of
 from tunewell.formats.source import Source, strictly

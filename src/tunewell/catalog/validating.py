@@ -10,10 +10,9 @@ from tunewell.catalog.bundling import choose
 from tunewell.catalog.open import kind_of, open_database
 from tunewell.catalog.reading import is_foreign_folder, read_all
 from tunewell.catalog.view import selected
-from tunewell.core.access import bundle_refusal
 from tunewell.core.errors import FormatError, NewerFormat
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import describe
+from tunewell.core.files import bundle_refusal
+from tunewell.core.records import Measurement, StoredDecision, describe
 from tunewell.formats.folders import require_members
 from tunewell.formats.registry import UnknownFormat
 from tunewell.store.sqlite_reading import SqliteDatabase

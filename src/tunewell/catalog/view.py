@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tunewell.core.device import stored_keys
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Measurement, Problem, StoredDecision
 from tunewell.store.codec import AnyRecord, Record
 from tunewell.store.protocol import Database
 

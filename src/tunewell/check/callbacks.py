@@ -14,7 +14,7 @@ import numpy as np
 from tunewell.check.cases import RETURN, ReferenceFailed
 from tunewell.check.standard import Reference
 from tunewell.core.errors import Error, did_you_mean
-from tunewell.core.torch_modes import random_state_kept
+from tunewell.core.pytorch import random_state_kept
 from tunewell.measure.bench import Bench
 from tunewell.measure.executors import is_out_of_memory
 from tunewell.measure.isolation import Failed

@@ -18,7 +18,7 @@ from tunewell.check.seeding import Fill
 from tunewell.check.standard import Standard
 from tunewell.check.values import dtype_of, is_constant, is_float
 from tunewell.core.errors import Error
-from tunewell.core.forks import lazy
+from tunewell.core.state import lazy
 from tunewell.measure.bench import memory_errors
 from tunewell.measure.isolation import DeviceSpoilt, Failed
 from tunewell.measure.sandbox import Held, Sandbox

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tunewell.check.kinds import Fact, Sizes, facts_of, own_tiles
-from tunewell.core.records import Measurement, StoredDecision, is_check
-from tunewell.core.values import Config, canonical
+from tunewell.core.records import Config, Measurement, StoredDecision, canonical, is_check
 
 # A config is tried on each new mix of sizes until it has failed this often. Then all that is like a failure
 # is avoided, since the mixes of several sizes could be thousands.

@@ -11,9 +11,8 @@ import numpy as np
 
 from tunewell.check.closeness import Numbers, Precision
 from tunewell.check.values import Values, dtype_of, is_float, on_host, values_of
-from tunewell.core.arrays import array_of
+from tunewell.core.arrays import DEEPEST, array_of, fields_of, is_stateless, items_of
 from tunewell.core.errors import Error
-from tunewell.core.nesting import DEEPEST, fields_of, is_stateless, items_of
 
 
 class Mismatch(Exception):

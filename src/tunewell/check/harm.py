@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tunewell.core.records import HARMFUL, Measurement, sizes_in
-from tunewell.core.values import canonical
+from tunewell.core.records import HARMFUL, Measurement, canonical, sizes_in
 
 
 class Harm:

@@ -12,8 +12,8 @@ import numpy as np
 
 from tunewell.backends.warm_keys import MOST_ENTRIES
 from tunewell.check.kinds import LARGEST_DIVISOR, SMALL, VECTOR, all_tiles, own_tiles
-from tunewell.core.dynamo import untraced
-from tunewell.core.values import Config
+from tunewell.core.pytorch import untraced
+from tunewell.core.records import Config
 
 
 class Outline(int):

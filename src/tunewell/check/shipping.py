@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tunewell.check.evidence import evidence_in
-from tunewell.core.records import Measurement, StoredDecision, is_check, is_valid_time
-from tunewell.core.values import canonical
+from tunewell.core.records import Measurement, StoredDecision, canonical, is_check, is_valid_time
 
 
 def with_evidence(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tunewell.core.errors import Error
-from tunewell.core.forks import lazy
+from tunewell.core.state import lazy
 
 
 class Tolerance:
@@ -56,7 +56,7 @@ class Standard:
     @lazy
     def digest(self) -> str:
         """Evidence is stale once this changes."""
-        from tunewell.core.values import digest
+        from tunewell.core.records import digest
 
         parts = [self.against, repr(self.tolerance)]
         for function in filter(callable, (self.reference, self.check)):

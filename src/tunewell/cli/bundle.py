@@ -18,12 +18,10 @@ from tunewell.catalog.open import kind_of
 from tunewell.check.shipping import with_evidence
 from tunewell.cli.common import DeviceOption, KernelOption, default_database, say, tell
 from tunewell.cli.transfer import MOST_LISTED, Inputs, counted_as
-from tunewell.core.access import bundle_refusal
 from tunewell.core.errors import Error
-from tunewell.core.files import write_whole
+from tunewell.core.files import bundle_refusal, write_whole
 from tunewell.core.options import current_options
-from tunewell.core.records import Measurement, StoredDecision, is_check
-from tunewell.core.values import describe
+from tunewell.core.records import Measurement, StoredDecision, describe, is_check
 from tunewell.selector import model_file
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.compiler import find_compiler

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tunewell.core.errors import printable
 from tunewell.core.files import naming
 from tunewell.core.options import current_options
-from tunewell.core.values import printable
 
 DatabaseArgument = Annotated[
     Path | None, typer.Argument(metavar="[DB]", help="A database in any format. Default: the writable store.")

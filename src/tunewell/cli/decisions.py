@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunewell.core.options import current_options
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import canonical, describe
+from tunewell.core.records import StoredDecision, canonical, describe
 from tunewell.runtime.decision import duration
 
 

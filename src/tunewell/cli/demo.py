@@ -16,9 +16,9 @@ from tunewell.check.closeness import Precision
 from tunewell.check.expected import Expected
 from tunewell.cli.common import JsonOption, print_json, print_table, say, tell
 from tunewell.cli.peaks import cpu_peaks
+from tunewell.core.device import host_device
 from tunewell.core.device_lock import timing
-from tunewell.core.host import host_device
-from tunewell.core.values import describe
+from tunewell.core.records import describe
 from tunewell.measure.peaks import roofline
 from tunewell.ops.gemm.kernel import matmul
 from tunewell.runtime.arguments import request_for

@@ -8,8 +8,7 @@ import typer
 from tunewell.catalog.comparing import Difference, compare
 from tunewell.cli.common import DeviceOption, JsonOption, KernelOption, print_json, print_table, say, tell
 from tunewell.cli.transfer import Inputs, counted_as
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import describe
+from tunewell.core.records import StoredDecision, describe
 from tunewell.store.codec import to_object
 from tunewell.store.memory import without_collection
 

@@ -17,9 +17,9 @@ import tunewell as tw
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database, open_store
 from tunewell.cli.common import JsonOption, print_json, print_table
+from tunewell.core.device import host_device
 from tunewell.core.errors import Error, MissingExtra
 from tunewell.core.files import discard, write_whole
-from tunewell.core.host import host_device
 from tunewell.core.options import current_options
 from tunewell.store.codec import refuse
 from tunewell.toolchain.compiler import find_compiler

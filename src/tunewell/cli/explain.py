@@ -9,7 +9,7 @@ import typer
 
 from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table, say
 from tunewell.core.errors import Error
-from tunewell.core.values import describe
+from tunewell.core.records import describe
 from tunewell.formats.problems import parse_assignments
 from tunewell.runtime.arguments import request_for
 from tunewell.runtime.choosing import Chooser

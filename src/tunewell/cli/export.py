@@ -22,8 +22,7 @@ from tunewell.core.device import Device, device_of_key, label_names
 from tunewell.core.errors import Error
 from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import Problem, canonical, describe, plain
+from tunewell.core.records import Problem, StoredDecision, canonical, describe, plain
 from tunewell.formats.problems import parse_assignments
 from tunewell.runtime import rungs
 from tunewell.runtime.choosing import Chooser

@@ -12,7 +12,7 @@ from tunewell.backends.c.support import cpu_probes
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.home import Home
 from tunewell.cli.common import JsonOption, print_json, print_table, say
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 from tunewell.core.options import current_options
 from tunewell.measure.peaks import PeakCache
 from tunewell.toolchain.binaries import Shelf

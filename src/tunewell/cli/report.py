@@ -13,10 +13,9 @@ from tunewell.catalog.reading import read_all
 from tunewell.catalog.view import selected
 from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database, say
 from tunewell.cli.transfer import Inputs, amounts, counted_as
-from tunewell.core.errors import Error, FormatError
+from tunewell.core.errors import Error, FormatError, printable
 from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
-from tunewell.core.values import printable
 from tunewell.formats.source import strictly
 from tunewell.store.memory import without_collection
 

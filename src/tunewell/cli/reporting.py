@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunewell.cli.common import STANDARD_OUTPUT, tell
-from tunewell.core.errors import Error, FormatError, TuningError
+from tunewell.core.errors import Error, FormatError, TunewellWarning, TuningError
 from tunewell.core.files import naming
-from tunewell.core.notices import TunewellWarning
 
 # Their errors may quote a compiler. In any other, a line break can only have come from a name or a value.
 _BUILDING_VERBS = ("demo", "tune", "explain", "inspect", "peaks", "export")

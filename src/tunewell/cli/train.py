@@ -23,9 +23,9 @@ from tunewell.cli.common import (
     say,
     tell,
 )
+from tunewell.core.device import host_device
 from tunewell.core.errors import Error, FormatError, NewerFormat
 from tunewell.core.files import write_whole
-from tunewell.core.host import host_device
 from tunewell.core.options import current_options
 from tunewell.formats.source import strictly
 

@@ -13,9 +13,8 @@ from tunewell.catalog.reading import read_all, spellings
 from tunewell.catalog.view import ARCHITECTURE, extends, named, selected
 from tunewell.catalog.writing import FORMAT_NAMES, Output
 from tunewell.cli.common import tell
-from tunewell.core.errors import Error, FormatError
+from tunewell.core.errors import Error, FormatError, printable
 from tunewell.core.records import Measurement
-from tunewell.core.values import printable
 from tunewell.formats import tunableop
 from tunewell.formats.fused_moe import BLOCK_FP8
 from tunewell.formats.source import strictly

@@ -13,9 +13,9 @@ import typer
 from tunewell.catalog.misses import read_misses
 from tunewell.cli.common import JsonOption, print_json, print_table, tell
 from tunewell.cli.decisions import as_object, decision_table
-from tunewell.core.errors import Error
+from tunewell.core.errors import Error, printable
 from tunewell.core.options import current_options, options
-from tunewell.core.values import Problem, printable
+from tunewell.core.records import Problem
 from tunewell.formats.problems import parse_assignments, read_problems
 from tunewell.runtime.arguments import device_for, request_for, require_tunable
 from tunewell.runtime.loading import load_kernels, namesake

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunewell.core.files import discard, make_folder
-from tunewell.core.forks import ForkSafeLock, in_forked_child
+from tunewell.core.state import ForkSafeLock, in_forked_child
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 5.0  # A holder that is silent for so long is dead or stopped.

@@ -18,9 +18,9 @@ import time
 from collections.abc import Iterator
 
 from tunewell.core.claims import Pulse, heartbeat
-from tunewell.core.forks import in_forked_child
-from tunewell.core.host import usable_cpus
-from tunewell.core.values import digest
+from tunewell.core.device import usable_cpus
+from tunewell.core.records import digest
+from tunewell.core.state import in_forked_child
 
 FOLDERS = ("/tmp", "/dev/shm")
 _PATIENCE = 300.0

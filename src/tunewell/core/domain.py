@@ -1,4 +1,4 @@
-"""A domain: the configs of a space that are valid for one call on one device.
+"""A space's parameters, and its domain: the configs that are valid for one call on one device.
 
 Searches work on points, tuples with the position of each parameter's value, so that no space is
 ever listed unless it is small.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import numbers
 import operator
 import random
 from abc import ABC, abstractmethod
@@ -17,17 +18,123 @@ from typing import Any
 
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Constraint, Expression, scope_of
-from tunewell.core.space import Outline, Parameter
-from tunewell.core.values import Config
+from tunewell.core.hints import Hint
+from tunewell.core.records import Config, canonical, plain
 
 Point = tuple[int, ...]
 ABSENT = -1  # The position of a parameter that this config does not have.
 SOLVER = "solver"
+MOST_VALUES = 1_000_000
 
 _WALKED_IN_FULL = 2**21  # No walk gives up on a space with at most this many combinations.
 _WALK_STEPS = 200_000  # Values to try before a walk through a large space gives up.
 _DIVE_STEPS = 2_000
 _DRAWS_FOR_EACH = 30
+
+
+class Parameter:
+    """One parameter's values, each of which can be found from its stored form."""
+
+    def __init__(self, name: str, values: Iterable[Any]) -> None:
+        if not isinstance(name, str) or not name:
+            raise Error(f"A parameter's name must be a string, not {name!r}.")
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            raise Error(f"Parameter {name!r} needs a list of values. For one value, write [{values!r}].")
+        self.hint = type(values) if isinstance(values, Hint) else None
+        if isinstance(values, set | frozenset):
+            values = sorted(values, key=_value_order)  # A set's own order changes between processes.
+        found: dict[str, Any] = {}
+        for count, value in enumerate(values):
+            if count == MOST_VALUES:
+                raise Error(f"Parameter {name!r} has over {MOST_VALUES:,} values. Use a coarser step.")
+            value = _python_scalar(value)
+            earlier = found.setdefault(_text(value), value)
+            if earlier is not value and value == value and not _are_alike(earlier, value):
+                raise Error(
+                    f"Two values of parameter {name!r}, {earlier!r} and {value!r}, would both be stored as "
+                    f"{plain(earlier)!r}. Leave one out, or give them different names."
+                )
+        if not found:
+            raise Error(f"Parameter {name!r} has no values, so the space is empty. Give it at least one.")
+        self.values = tuple(found.values())
+        self.positions = {text: position for position, text in enumerate(found)}
+
+    def position(self, value: Any) -> int | None:
+        """Where `value`, live or stored, stands among the values."""
+        try:
+            return self.positions.get(_text(value))
+        except Error:
+            return None
+
+    def positions_of(self, values: Sequence[Any]) -> list[int | None]:
+        """The `position` of each value, quickly for a long column with few different values."""
+        if (distinct := distinct_values(values)) is None:
+            return list(map(self.position, values))
+        return list(map({value: self.position(value) for value in distinct}.__getitem__, values))
+
+
+def _text(value: Any) -> str:
+    return str(value) if type(value) is int else canonical(plain(value))
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """1 equals 1.0, and 0.0 equals -0.0, but a kernel may not take them alike."""
+    return bool(one == other) and (
+        not isinstance(one, numbers.Real | tuple | list) or repr(one) == repr(other)
+    )
+
+
+def distinct_values(values: Sequence[Any]) -> list[Any] | None:
+    """`values` without repeats. None if `==` might join two that are stored apart, as True and 1 are."""
+    kinds = set(map(type, values)) - {str, type(None)}
+    numeric = all(kind in (int, float) or _is_numpy_integer(kind) for kind in kinds)
+    return list(dict.fromkeys(values)) if numeric or kinds == {bool} else None
+
+
+def _is_numpy_integer(kind: type) -> bool:
+    return kind.__module__ == "numpy" and issubclass(kind, numbers.Integral)
+
+
+def _python_scalar(value: Any) -> Any:
+    from_numpy = type(value).__module__ == "numpy" and hasattr(value, "item") and value.shape == ()
+    return value.item() if from_numpy else value
+
+
+def _value_order(value: Any) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (-float("inf"), _text(value))
+
+
+class Outline:
+    """What a `Space` holds. It is apart so that none of it is public."""
+
+    def __init__(
+        self,
+        parameters: dict[str, Parameter],
+        constraints: tuple[Constraint, ...],
+        default: Config | None,
+        listed: list[Config] | None,
+    ) -> None:
+        self.parameters = parameters
+        self.constraints = constraints
+        self.default = default
+        self.listed = listed
+
+    def constrained_by(self, arguments: Iterable[str]) -> set[str]:
+        """The parameters whose valid values may depend on these arguments."""
+        names: set[str] = set()
+        for each in self.constraints:
+            if not isinstance(each, Expression):
+                return set(self.parameters)
+            names |= each.names if not each.names.isdisjoint(arguments) else set()
+        return names & self.parameters.keys()
+
+    def reading_only(self, arguments: Iterable[str]) -> Outline:
+        """Without the constraints that may need other arguments than these."""
+        known = {*self.parameters, *arguments, "device"}
+        kept = [
+            each for each in self.constraints if isinstance(each, Expression) and not each.free_names(known)
+        ]
+        return Outline(self.parameters, tuple(kept), self.default, self.listed)
 
 
 class Domain(ABC):
@@ -147,7 +254,7 @@ class _Grid(Domain):
         self._default = outline.default
         self._names = list(self.parameters)
         self._values = [parameter.values for parameter in self.parameters.values()]
-        self._scope = scope_of(context)
+        self._scope = scope_of(context) if outline.constraints else {}
         self._view = _View(self._scope, read)
         # A constraint is tested as soon as its last parameter has a value, which prunes whole branches.
         self._due: list[list[Constraint]] = [[] for _ in range(len(self._names) + 1)]

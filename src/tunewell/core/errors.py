@@ -1,8 +1,14 @@
-"""The library's errors. Each message says what happened and what to do."""
+"""The library's errors and warnings. Each message says what happened and what to do."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+import sys
+import warnings
+from collections.abc import Hashable, Iterable
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_given: dict[Hashable, object] = {}
 
 
 class Error(Exception):
@@ -66,3 +72,46 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(word).casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[close[0]]!r}?"
     return f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There are none to choose from."
+
+
+class TunewellWarning(UserWarning):
+    """Something cost time or accuracy, and the job went on."""
+
+
+def printable(text: str) -> str:
+    """`text` with its control codes spelt out, so that it cannot steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def warn_once(topic: Hashable, message: str) -> None:
+    """Warn the first time that this process meets `topic`, in one line. Never raises."""
+    ticket = object()
+    if _given.setdefault(topic, ticket) is not ticket:
+        return
+    message = printable(message)
+    try:
+        warnings.warn(message, TunewellWarning, stacklevel=_callers_depth())
+    except TunewellWarning:
+        # Under `-W error` a broken cache must still not fail the call.
+        import logging
+
+        logging.getLogger("tunewell").warning("%s", message)
+
+
+def _callers_depth() -> int:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def warn_unwritable(path: object, option: str, error: Exception) -> None:
+    """One warning for a folder or database, whichever part of the library meets the trouble first."""
+    cause = (
+        f"Cannot use {path} ({error.strerror})." if isinstance(error, OSError) and error.strerror else error
+    )
+    warn_once(
+        ("unusable", str(path)),
+        f"{cause} What this process learns is lost when it ends, unless the `{option}` option "
+        f"(TUNEWELL_{option.upper()}) names a place that can be written.",
+    )

@@ -1,4 +1,7 @@
-"""Files that are whole or absent, and whose damage is found before their content is used."""
+"""Files that processes and users share: written whole, checked before use, and safe to load code from.
+
+Home's default place is here too, since any write may be the one that creates it with its permissions.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,23 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tunewell.core.errors import FormatError, NewerFormat
-from tunewell.core.homes import NOT_FOR_EVERYONE, mode_for
+from tunewell.core.errors import FormatError, NewerFormat, warn_once
 
 # Marks a file that is still being written. One that is left over is safe to delete.
 PARTIAL_SUFFIX = ".partial"
+
+_USUAL_SCRATCH_ROOTS = ("/tmp", "/var/tmp", "/dev/shm")
+
+NOT_FOR_EVERYONE = 0o775  # The umask decides about the group, so that a team can share a home.
+_PRIVATE = 0o700
+_NAME = "tunewell"
+_NOWHERE = Path(os.devnull, _NAME)  # Nothing can be read or made there.
+
+named_homes: set[Path] = set()  # Those that options have named in this process.
 
 
 def discard(path: str | Path) -> None:
@@ -118,3 +130,118 @@ def unseal(kind: str, version: int, data: bytes, place: str | Path) -> bytes:
     if data != seal(kind, version, body):
         raise FormatError(f"{place}: its content does not match its checksum. Delete or restore the file.")
     return body
+
+
+def is_world_writable(path: Path) -> bool:
+    return bool(_mode(path) & stat.S_IWOTH)
+
+
+def exposure(path: Path, status: os.stat_result) -> Path | None:
+    """The world-writable file or folder through which any user could have put the file `path` there.
+
+    Folders such as /tmp are above many a sound file, so they count only where the file may be a stranger's.
+    """
+    if status.st_mode & stat.S_IWOTH:
+        return path
+    is_ours = status.st_uid in (0, os.geteuid())
+    is_the_teams = is_ours or status.st_gid in (os.getegid(), *os.getgroups())
+    for spelling in dict.fromkeys([path.absolute(), Path(os.path.realpath(path))]):
+        for height, folder in enumerate(spelling.parents):
+            if (mode := _mode(folder)) & stat.S_IWOTH:
+                # In a sticky folder anyone can add an entry, but only its owner can replace one.
+                is_sticky = bool(mode & stat.S_ISVTX)
+                is_safe = (is_sticky and is_ours) if height == 0 else (is_sticky or is_the_teams)
+                if not is_safe:
+                    return folder
+    return None
+
+
+def bundle_refusal(path: Path) -> str | None:
+    """Why the binaries of this bundle must not be used, with the remedy. None if they may be."""
+    try:
+        place = exposure(path, path.stat())
+    except OSError as error:
+        return f"{path} cannot be read ({error.strerror})."
+    if place is None:
+        return None
+    remedy = "run `chmod o-w` on it" if place == path else "move it to a folder that is not world-writable"
+    return (
+        f"Any user can write to {place}, so no binary is taken from {path}. "
+        f"If you trust the bundle, {remedy}."
+    )
+
+
+def scratch_root(preferred: Sequence[str] = ()) -> str:
+    """Where to make a temporary folder for code: the first place in which nobody else could swap it."""
+    import tempfile
+
+    usual = tempfile.gettempdir()
+    for root in *preferred, usual, *_USUAL_SCRATCH_ROOTS:
+        real = Path(os.path.realpath(root))
+        modes = [_mode(folder) & (stat.S_IWOTH | stat.S_ISVTX) for folder in (real, *real.parents)]
+        if stat.S_IWOTH not in modes and os.access(real, os.W_OK | os.X_OK):
+            return str(real)
+    raise PermissionError(errno.EPERM, "Any user can replace what is in it, as it has no sticky bit", usual)
+
+
+def _mode(path: str | Path) -> int:
+    try:
+        return os.stat(path).st_mode
+    except OSError:
+        return 0
+
+
+def default_home() -> Path:
+    """In the user's cache folder. With none, as in many containers, in the temporary folder."""
+    if home := _in_cache_folder():
+        return home
+    home = _in_temporary_folder()
+    outcome = f"results are kept in {home}" if home != _NOWHERE else "nothing is kept when this process ends"
+    # The topic is that of a home that cannot be written, so that there is one warning in all.
+    warn_once(
+        ("unusable", str(home)),
+        f"HOME is not set, and user {os.getuid()} has no home folder, so {outcome}. "
+        "Set TUNEWELL_HOME to a folder that lasts.",
+    )
+    return home
+
+
+def mode_for(folder: Path) -> int:
+    """The most that a new folder may allow. Any writer may be the first to need a home."""
+    if folder.name.startswith(_NAME):  # This spares other folders the look-ups.
+        home = _in_cache_folder()
+        if os.path.realpath(folder) == os.path.realpath(home) if home else folder.name == _temporary_name():
+            return _PRIVATE
+    return NOT_FOR_EVERYONE if folder in named_homes else 0o777
+
+
+def has_cache_folder() -> bool:
+    """Whether the user has one that can be written, as some libraries take for granted."""
+    home = _in_cache_folder()
+    return home is not None and os.access(next(filter(os.path.exists, home.parents)), os.W_OK)
+
+
+def _in_cache_folder() -> Path | None:
+    import platformdirs
+
+    with contextlib.suppress(RuntimeError):  # Older versions return a path that starts with `~` instead.
+        if (home := platformdirs.user_cache_path(_NAME, appauthor=False)).is_absolute():
+            return home
+    return None
+
+
+def _in_temporary_folder() -> Path:
+    """Its name can be guessed, so it is taken at once, and used only while it is this user's alone."""
+    import tempfile
+
+    with contextlib.suppress(OSError):
+        home = Path(tempfile.gettempdir(), _temporary_name())
+        home.mkdir(_PRIVATE, exist_ok=True)
+        status = home.lstat()
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+            return home
+    return _NOWHERE
+
+
+def _temporary_name() -> str:
+    return f"{_NAME}-{os.geteuid()}"

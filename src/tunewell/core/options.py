@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tunewell.core.errors import Error, did_you_mean
-from tunewell.core.homes import default_home, named_homes
-from tunewell.core.notices import warn_once
+from tunewell.core.errors import Error, did_you_mean, warn_once
+from tunewell.core.files import default_home, named_homes
 from tunewell.core.records import NOTHING
 
 MODES = ("tune", "retune", "serve", "strict")

@@ -1,61 +1,17 @@
-"""A space: the parameters of a kernel, their values, and the constraints between them."""
+"""`tw.Space`: how users declare a kernel's parameters, their values, and the constraints between them."""
 
 from __future__ import annotations
 
 import itertools
-import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from tunewell.core.domain import Outline, Parameter, distinct_values
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.expressions import Constraint, Expression
-from tunewell.core.hints import Hint
-from tunewell.core.values import Config, canonical, plain
+from tunewell.core.records import Config
 
 Where = str | Callable[[Mapping[str, Any]], object]
-
-MOST_VALUES = 1_000_000
-
-
-class Parameter:
-    """One parameter's values, each of which can be found from its stored form."""
-
-    def __init__(self, name: str, values: Iterable[Any]) -> None:
-        if not isinstance(name, str) or not name:
-            raise Error(f"A parameter's name must be a string, not {name!r}.")
-        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-            raise Error(f"Parameter {name!r} needs a list of values. For one value, write [{values!r}].")
-        self.hint = type(values) if isinstance(values, Hint) else None
-        if isinstance(values, set | frozenset):
-            values = sorted(values, key=_value_order)  # A set's own order changes between processes.
-        found: dict[str, Any] = {}
-        for count, value in enumerate(values):
-            if count == MOST_VALUES:
-                raise Error(f"Parameter {name!r} has over {MOST_VALUES:,} values. Use a coarser step.")
-            value = _python_scalar(value)
-            earlier = found.setdefault(_text(value), value)
-            if earlier is not value and value == value and not _are_alike(earlier, value):
-                raise Error(
-                    f"Two values of parameter {name!r}, {earlier!r} and {value!r}, would both be stored as "
-                    f"{plain(earlier)!r}. Leave one out, or give them different names."
-                )
-        if not found:
-            raise Error(f"Parameter {name!r} has no values, so the space is empty. Give it at least one.")
-        self.values = tuple(found.values())
-        self.positions = {text: position for position, text in enumerate(found)}
-
-    def position(self, value: Any) -> int | None:
-        """Where `value`, live or stored, stands among the values."""
-        try:
-            return self.positions.get(_text(value))
-        except Error:
-            return None
-
-    def positions_of(self, values: Sequence[Any]) -> list[int | None]:
-        """The `position` of each value, quickly for a long column with few different values."""
-        if (distinct := _distinct(values)) is None:
-            return list(map(self.position, values))
-        return list(map({value: self.position(value) for value in distinct}.__getitem__, values))
 
 
 class Space:
@@ -93,7 +49,7 @@ class Space:
         columns = {name: [config[name] for config in listed if name in config] for name in names}
         space = cls(
             {
-                name: (float not in map(type, column) and _distinct(column)) or column
+                name: (float not in map(type, column) and distinct_values(column)) or column
                 for name, column in columns.items()
             }
         )
@@ -104,39 +60,6 @@ class Space:
         if self._outline.listed is not None:
             return f"Space.of(<{len(self._outline.listed)} configs>)"
         return f"Space({ {name: list(each.values) for name, each in self._outline.parameters.items()} })"
-
-
-class Outline:
-    """What a `Space` holds. It is apart so that none of it is public."""
-
-    def __init__(
-        self,
-        parameters: dict[str, Parameter],
-        constraints: tuple[Constraint, ...],
-        default: Config | None,
-        listed: list[Config] | None,
-    ) -> None:
-        self.parameters = parameters
-        self.constraints = constraints
-        self.default = default
-        self.listed = listed
-
-    def constrained_by(self, arguments: Iterable[str]) -> set[str]:
-        """The parameters whose valid values may depend on these arguments."""
-        names: set[str] = set()
-        for each in self.constraints:
-            if not isinstance(each, Expression):
-                return set(self.parameters)
-            names |= each.names if not each.names.isdisjoint(arguments) else set()
-        return names & self.parameters.keys()
-
-    def reading_only(self, arguments: Iterable[str]) -> Outline:
-        """Without the constraints that may need other arguments than these."""
-        known = {*self.parameters, *arguments, "device"}
-        kept = [
-            each for each in self.constraints if isinstance(each, Expression) and not each.free_names(known)
-        ]
-        return Outline(self.parameters, tuple(kept), self.default, self.listed)
 
 
 def outline_of(space: Space) -> Outline:
@@ -173,34 +96,3 @@ def _default(parameters: dict[str, Parameter], given: Mapping[str, Any] | None) 
             raise Error(f"The default {name}={value!r} is not among that parameter's values. Add it to them.")
         default[name] = parameters[name].values[position]
     return default
-
-
-def _text(value: Any) -> str:
-    return str(value) if type(value) is int else canonical(plain(value))
-
-
-def _are_alike(one: Any, other: Any) -> bool:
-    """1 equals 1.0, and 0.0 equals -0.0, but a kernel may not take them alike."""
-    return bool(one == other) and (
-        not isinstance(one, numbers.Real | tuple | list) or repr(one) == repr(other)
-    )
-
-
-def _distinct(values: Sequence[Any]) -> list[Any] | None:
-    """`values` without repeats. None if `==` might join two that are stored apart, as True and 1 are."""
-    kinds = set(map(type, values)) - {str, type(None)}
-    numeric = all(kind in (int, float) or _is_numpy_integer(kind) for kind in kinds)
-    return list(dict.fromkeys(values)) if numeric or kinds == {bool} else None
-
-
-def _is_numpy_integer(kind: type) -> bool:
-    return kind.__module__ == "numpy" and issubclass(kind, numbers.Integral)
-
-
-def _python_scalar(value: Any) -> Any:
-    from_numpy = type(value).__module__ == "numpy" and hasattr(value, "item") and value.shape == ()
-    return value.item() if from_numpy else value
-
-
-def _value_order(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (-float("inf"), _text(value))

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 from tunewell.catalog.layers import Catalog, Layer
 from tunewell.catalog.open import open_store
 from tunewell.core.options import current_options
-from tunewell.core.records import Measurement, StoredDecision, latest
-from tunewell.core.values import Problem, canonical
+from tunewell.core.records import Measurement, Problem, StoredDecision, canonical, latest
 from tunewell.fleet.messages import Done, packed
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.offline import Decided

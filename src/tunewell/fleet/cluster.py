@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunewell.core.access import scratch_root
 from tunewell.core.errors import Error, MissingExtra
+from tunewell.core.files import scratch_root
 from tunewell.fleet.gpus import gpu_shares
 
 MOST_LOCAL_WORKERS = 256

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from tunewell.core.errors import Error
-from tunewell.core.notices import warn_once
-from tunewell.core.records import Measurement
-from tunewell.core.values import digest
+from tunewell.core.errors import Error, warn_once
+from tunewell.core.records import Measurement, digest
 from tunewell.fleet.client_databases import ClientDatabases
 from tunewell.fleet.cluster import Cluster
 from tunewell.fleet.dask_workers import DaskWorkers, Unfit

@@ -19,9 +19,9 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.access import scratch_root
-from tunewell.core.forks import starting_process
+from tunewell.core.files import scratch_root
 from tunewell.core.options import current_options
+from tunewell.core.state import starting_process
 from tunewell.fleet.messages import Poll, Reply, whole_frames
 from tunewell.toolchain.commands import end_group
 

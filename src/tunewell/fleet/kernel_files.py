@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from tunewell.core.errors import Error
-from tunewell.core.forks import once
+from tunewell.core.state import once
 from tunewell.runtime.loading import load_kernels
 from tunewell.runtime.tunable import Tunable, declared
 

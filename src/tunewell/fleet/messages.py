@@ -9,8 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from tunewell.core.records import Build, Measurement
-    from tunewell.core.values import Config, Problem
+    from tunewell.core.records import Build, Config, Measurement, Problem
     from tunewell.fleet.kernel_files import KernelFiles
     from tunewell.runtime.offline import Decided, Failure
     from tunewell.toolchain.binaries import Binary

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tunewell.core.records import Measurement
-from tunewell.core.values import Config, Problem, canonical, describe
+from tunewell.core.records import Config, Measurement, Problem, canonical, describe
 from tunewell.fleet.client_databases import ClientDatabases
 from tunewell.fleet.messages import Assignment, Done, Kind, Step, packed
 from tunewell.runtime.arguments import with_tuples

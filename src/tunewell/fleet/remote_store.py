@@ -10,8 +10,7 @@ from tunewell.catalog.home import Home
 from tunewell.catalog.layers import Catalog, WritableLayer
 from tunewell.core.errors import BuildError
 from tunewell.core.options import Options
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Measurement, Problem, StoredDecision
 from tunewell.fleet.messages import Assignment, Measured, unpacked
 from tunewell.runtime.request import Request
 from tunewell.store.memory import MemoryStore

@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.catalog.home import Home
-from tunewell.core.errors import Error
-from tunewell.core.host import host_device
-from tunewell.core.notices import TunewellWarning
+from tunewell.core.device import host_device
+from tunewell.core.errors import Error, TunewellWarning
 from tunewell.core.options import configure, options
 from tunewell.fleet.hosting import OUTBOX, RUNNING
 from tunewell.fleet.kernel_files import below

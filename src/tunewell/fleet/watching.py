@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tunewell.backends.protocol import Variant
-from tunewell.core.values import Config, canonical, plain
+from tunewell.core.records import Config, canonical, plain
 from tunewell.measure.isolation import Failed
 from tunewell.runtime.request import Request
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tunewell.core.errors import Error
-from tunewell.core.records import Measurement, StoredDecision, is_check
-from tunewell.core.values import describe
+from tunewell.core.records import Measurement, StoredDecision, describe, is_check
 from tunewell.store.codec import NO_BUILD, Invalid, Record
 from tunewell.store.identity import record_order, sorted_text
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Build, Measurement, StoredDecision
-from tunewell.core.values import Problem, digest
+from tunewell.core.records import Build, Measurement, Problem, StoredDecision, digest
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.registry import FORMATS, Format
 from tunewell.formats.source import Remark, Source, ignore

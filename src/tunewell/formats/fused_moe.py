@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunewell.core.device import device_of_key
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Problem, StoredDecision
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import Document, dumps
 from tunewell.formats.exporting import POSITION, Export, Files, in_order, note, position

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import HARMFUL, NOTHING, Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import HARMFUL, NOTHING, Measurement, Problem, StoredDecision
 from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
 from tunewell.formats.exporting import Export, Files, note, subject

@@ -9,8 +9,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunewell.core.records import Build, StoredDecision
-from tunewell.core.values import Problem, canonical, digest
+from tunewell.core.records import Build, Problem, StoredDecision, canonical, digest
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import MOST_LEVELS, Document, decode_with_care, dumps
 from tunewell.formats.exporting import POSITION, Export, Files, note

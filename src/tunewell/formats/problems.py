@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import Error, FormatError, did_you_mean
-from tunewell.core.values import Problem, canonical
+from tunewell.core.records import Problem, canonical
 from tunewell.formats.cells import read_value
 from tunewell.formats.sheet import Sheet, find_header, require_distinct
 from tunewell.formats.source import Source

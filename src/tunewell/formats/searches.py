@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tunewell.core.records import NOTHING, Measurement, StoredDecision
-from tunewell.core.values import digest
+from tunewell.core.records import NOTHING, Measurement, StoredDecision, digest
 from tunewell.formats.documents import is_not_finite
 from tunewell.formats.exporting import Export, Files, note, subject
 from tunewell.formats.source import Source

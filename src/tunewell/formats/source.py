@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tunewell.core.errors import FormatError
-from tunewell.core.forks import lazy
+from tunewell.core.state import lazy
 from tunewell.core.text import decoded, sole_encoding
 from tunewell.formats.compression import expanded, head_of, joined, pieces_of, uncompressed
 from tunewell.store.codec import NO_BUILD, Report, refuse

@@ -8,8 +8,16 @@ from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
-from tunewell.core.records import NOTHING, STATUSES, Build, Measurement, StoredDecision
-from tunewell.core.values import Config, canonical, describe
+from tunewell.core.records import (
+    NOTHING,
+    STATUSES,
+    Build,
+    Config,
+    Measurement,
+    StoredDecision,
+    canonical,
+    describe,
+)
 from tunewell.formats.cells import read_text
 from tunewell.formats.sheet import Sheet, find_header, folded
 from tunewell.formats.source import LeftOut, Source

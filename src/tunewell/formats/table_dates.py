@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from tunewell.core.forks import lazy
+from tunewell.core.state import lazy
 from tunewell.formats.cells import read_text
 from tunewell.formats.dates import OURS, read_date, shows_day_first
 from tunewell.formats.sheet import Sheet, folded

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from tunewell.core.errors import Error
-from tunewell.core.records import NOTHING, Measurement, StoredDecision
-from tunewell.core.values import canonical
+from tunewell.core.records import NOTHING, Measurement, StoredDecision, canonical
 from tunewell.formats.cells import write_text, write_value
 from tunewell.formats.sheet import MOST_CELL_LETTERS, MOST_COLUMNS
 from tunewell.formats.table import Fastest

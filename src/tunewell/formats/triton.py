@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tunewell.core.records import NOTHING, Measurement
-from tunewell.core.values import Problem
+from tunewell.core.records import NOTHING, Measurement, Problem
 from tunewell.formats.documents import NOT_FINITE, Document
 from tunewell.formats.searches import as_number, milliseconds, with_decision
 from tunewell.formats.source import Source

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.forks import lazy
-from tunewell.core.records import NOTHING, Build, Measurement, StoredDecision
-from tunewell.core.values import Problem, canonical, digest
+from tunewell.core.records import NOTHING, Build, Measurement, Problem, StoredDecision, canonical, digest
+from tunewell.core.state import lazy
 from tunewell.formats.cells import Ambiguous, mark_shown_by, read_number
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.exporting import POSITION, Export, Files

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunewell.core.files import discard, make_folder
-from tunewell.core.forks import ForkSafeLock
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import ForkSafeLock
 from tunewell.measure.isolation import Failed
 
 _NAME_LENGTH = 32

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from tunewell.backends.gpu.protocol import NoDevice
 from tunewell.backends.protocol import Remote, Variant
 from tunewell.core.device_lock import running_user_code
-from tunewell.core.torch_modes import random_state_kept
+from tunewell.core.pytorch import random_state_kept
 from tunewell.measure import isolation
 from tunewell.measure.isolation import Failed
 from tunewell.measure.sandbox import GUARD, Arguments

@@ -14,9 +14,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from tunewell.core.device import unpin
 from tunewell.core.errors import Error
-from tunewell.core.forks import in_forked_child, starting_process
-from tunewell.core.host import unpin
+from tunewell.core.state import in_forked_child, starting_process
 from tunewell.measure.channel import receive, send
 from tunewell.toolchain.commands import end_group
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunewell.backends.protocol import Probes
-from tunewell.core.errors import FormatError, NewerFormat
+from tunewell.core.errors import FormatError, NewerFormat, warn_once, warn_unwritable
 from tunewell.core.files import discard, seal, unseal, write_whole
-from tunewell.core.forks import once
-from tunewell.core.notices import warn_once, warn_unwritable
+from tunewell.core.state import once
 from tunewell.core.version import __version__
 from tunewell.toolchain.binaries import Shelf
 

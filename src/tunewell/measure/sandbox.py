@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Mutable
 from typing import Any, NamedTuple, Protocol
 
 from tunewell.backends.protocol import Call
-from tunewell.core.arrays import SCALARS
+from tunewell.core.arrays import DEEPEST, SCALARS, fields_of, is_stateless, items_of
 from tunewell.core.errors import ArgumentError
-from tunewell.core.nesting import DEEPEST, fields_of, is_stateless, items_of
 
 PAGE = 4096
 GUARD = 4 * PAGE

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 
-from tunewell.core.host import host_device
+from tunewell.core.device import host_device
 
 
 def thread_count() -> int:

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.core.records import Measurement
-from tunewell.core.values import describe
+from tunewell.core.records import Measurement, describe
 from tunewell.report.fitting import brief, label, ratio
 from tunewell.report.results import ABSENT, Columns, Floats, Integers, Parameter, Results
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from tunewell.core.values import printable
+from tunewell.core.errors import printable
 
 _LONGEST_TEXT = 300
 _LARGEST_LOGARITHM = 100.0

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.core.records import Measurement, StoredDecision, is_check, latest
-from tunewell.core.values import Config, Problem
+from tunewell.core.records import Config, Measurement, Problem, StoredDecision, is_check, latest
 from tunewell.store.codec import NO_BUILD, Record
 from tunewell.store.identity import PerObject, natural_order, quick_canonical
 

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import Config, describe
+from tunewell.core.records import Config, StoredDecision, describe
 from tunewell.report.analysis import analyse, best_so_far
 from tunewell.report.fitting import brief, label, ratio, within
 from tunewell.report.results import MOST_PARAMETERS, NO_WINNER, Results, Search

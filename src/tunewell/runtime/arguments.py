@@ -14,7 +14,7 @@ import numpy as np
 from tunewell.backends.protocol import Call
 from tunewell.core.arrays import HOST
 from tunewell.core.errors import Error, did_you_mean
-from tunewell.core.values import Config, Problem, canonical, describe
+from tunewell.core.records import Config, Problem, canonical, describe
 from tunewell.runtime.request import Request
 from tunewell.runtime.tunable import Tunable
 

@@ -13,12 +13,10 @@ from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Call, Variant
 from tunewell.check.evidence import Evidence, Finding, Verdict, array_in, evidence_in, verdict
 from tunewell.check.kinds import ALIGNMENT, Sizes
 from tunewell.core.arrays import HOST, is_tensor
-from tunewell.core.counters import count
 from tunewell.core.domain import Point
-from tunewell.core.errors import Error, TuningError
-from tunewell.core.notices import warn_once
-from tunewell.core.records import NO_PROBLEM, Measurement, latest
-from tunewell.core.values import canonical, describe, plain
+from tunewell.core.errors import Error, TuningError, warn_once
+from tunewell.core.records import NO_PROBLEM, Measurement, canonical, describe, latest, plain
+from tunewell.core.state import count
 from tunewell.runtime import rungs
 from tunewell.runtime.doubts import Doubt
 from tunewell.runtime.lookup import Lookup

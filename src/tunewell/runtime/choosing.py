@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from tunewell.backends.protocol import Variant
 from tunewell.core.domain import Point
-from tunewell.core.errors import BuildError, Error, NoCompiler, TuningError
-from tunewell.core.notices import warn_once
-from tunewell.core.values import canonical, describe
+from tunewell.core.errors import BuildError, Error, NoCompiler, TuningError, warn_once
+from tunewell.core.records import canonical, describe
 from tunewell.runtime import rungs
 from tunewell.runtime.checker import Checker, Trust
 from tunewell.runtime.doubts import Doubt

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from tunewell.core.domain import Outline
 from tunewell.core.expressions import Expression, scope_of
-from tunewell.core.space import Outline
 
 _MOST_TESTS = 24  # for one argument
 

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.records import Trial
-from tunewell.core.values import Config, describe, printable
+from tunewell.core.errors import printable
+from tunewell.core.records import Config, Trial, describe
 
 _FASTEST_SHOWN = 5
 _ORIGINS = {

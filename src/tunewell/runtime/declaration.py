@@ -11,13 +11,12 @@ from tunewell.backends.protocol import Program, Sensitivity, Source, Watch, decl
 from tunewell.check.evidence import Ledger
 from tunewell.check.kind_numbers import Kinds
 from tunewell.check.standard import Standard, Tolerance
+from tunewell.core.domain import Outline
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Expression
-from tunewell.core.forks import ForkSafeLock, lazy
 from tunewell.core.options import parsed, path_list
-from tunewell.core.records import Build
-from tunewell.core.space import Outline
-from tunewell.core.values import Problem, canonical, digest, plain
+from tunewell.core.records import Build, Problem, canonical, digest, plain
+from tunewell.core.state import ForkSafeLock, lazy
 from tunewell.runtime.problem import Keying
 
 _LONGEST_IN_WORDS = 100

@@ -8,8 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from tunewell.backends.warm_keys import MOST_ENTRIES
 from tunewell.check.evidence import array_in
 from tunewell.core.arrays import base_tensor, is_tensor
-from tunewell.core.tensors import has_memory
-from tunewell.core.torch_modes import unobserved
+from tunewell.core.pytorch import has_memory, unobserved
 
 _Answer = TypeVar("_Answer")
 

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunewell.backends.protocol import Watch
-from tunewell.core.domain import SOLVER, domain_of
+from tunewell.core.domain import SOLVER, Outline, Parameter, domain_of
 from tunewell.core.errors import BuildError, Error, did_you_mean
 from tunewell.core.hints import Unroll
-from tunewell.core.space import Outline, Parameter
-from tunewell.core.values import Config, describe
+from tunewell.core.records import Config, describe
 from tunewell.runtime.declaration import Declaration, Member
 from tunewell.runtime.request import Request
 from tunewell.runtime.warm import Answer, WarmPath

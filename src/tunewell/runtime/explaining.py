@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunewell.catalog.layers import Layer
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import canonical, describe
+from tunewell.core.records import StoredDecision, canonical, describe
 from tunewell.runtime.lookup import Lookup
 from tunewell.runtime.neighbourhood import Neighbourhood
 from tunewell.runtime.request import Request

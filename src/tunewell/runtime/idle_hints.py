@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunewell.core.domain import Point
-from tunewell.core.notices import warn_once
+from tunewell.core.errors import warn_once
 from tunewell.runtime.declaration import Member
 from tunewell.runtime.request import Request
 from tunewell.runtime.trials import Trials

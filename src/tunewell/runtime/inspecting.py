@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tunewell.backends.protocol import Compiled, Listing
 from tunewell.core.errors import BuildError, Error, Starved, did_you_mean
 from tunewell.core.options import current_options
-from tunewell.core.values import Problem, describe
+from tunewell.core.records import Problem, describe
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.exact import config_of
 

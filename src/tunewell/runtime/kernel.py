@@ -8,8 +8,8 @@ from typing import Any
 from tunewell.backends.protocol import Source
 from tunewell.check.standard import Tolerance
 from tunewell.core.errors import Error
+from tunewell.core.records import Problem
 from tunewell.core.space import Space, outline_of
-from tunewell.core.values import Problem
 from tunewell.runtime.declaration import Callbacks, Declaration, Member, require_name
 from tunewell.runtime.problem import Buckets, Keying
 from tunewell.runtime.tunable import Tunable

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.errors import Error
-from tunewell.core.notices import warn_once
+from tunewell.core.errors import Error, warn_once
 from tunewell.core.records import StoredDecision, is_valid_time, rounded
 from tunewell.measure.peaks import PeakCache, headline, roofline
 from tunewell.runtime.request import Request

@@ -8,9 +8,8 @@ from tunewell.catalog.layers import Layer
 from tunewell.check.evidence import Ledger, evidence_in
 from tunewell.check.harm import Harm
 from tunewell.core.device import label_names
-from tunewell.core.forks import lazy
-from tunewell.core.records import HARMFUL, Build, Measurement, StoredDecision, is_check
-from tunewell.core.values import canonical
+from tunewell.core.records import HARMFUL, Build, Measurement, StoredDecision, canonical, is_check
+from tunewell.core.state import lazy
 from tunewell.runtime.request import Request
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 
 from tunewell.catalog.logs import LONGEST_LINE
 from tunewell.catalog.misses import Miss, note_miss
-from tunewell.core.counters import count
 from tunewell.core.errors import BuildError, Error, NotTuned
-from tunewell.core.values import canonical
+from tunewell.core.records import canonical
+from tunewell.core.state import count
 from tunewell.runtime.arguments import Replaying
 from tunewell.runtime.choosing import with_bundles_in_mind
 from tunewell.runtime.lookup import Lookup

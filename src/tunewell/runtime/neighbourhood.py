@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from tunewell.catalog.layers import Layer
-from tunewell.core.records import StoredDecision, is_valid_time, latest
-from tunewell.core.values import Problem, canonical
+from tunewell.core.records import Problem, StoredDecision, canonical, is_valid_time, latest
 from tunewell.runtime.request import Request
 
 if TYPE_CHECKING:

@@ -8,10 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tunewell.backends.protocol import AUTOCAST
-from tunewell.core.errors import Error, TuningError
-from tunewell.core.notices import warn_once
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import Problem, describe
+from tunewell.core.errors import Error, TuningError, warn_once
+from tunewell.core.records import Problem, StoredDecision, describe
 from tunewell.measure.peaks import PeakCache
 from tunewell.runtime.request import Request
 from tunewell.runtime.resolving import Resolution

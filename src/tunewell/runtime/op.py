@@ -8,7 +8,7 @@ from typing import Any
 from tunewell.check.standard import Tolerance
 from tunewell.core.domain import SOLVER
 from tunewell.core.errors import Error
-from tunewell.core.values import Problem
+from tunewell.core.records import Problem
 from tunewell.runtime.declaration import Callbacks, Declaration, require_name
 from tunewell.runtime.kernel import Kernel
 from tunewell.runtime.tunable import Tunable

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewell.core.domain import Rivals, domain_of
-from tunewell.core.errors import Error
-from tunewell.core.notices import warn_once
-from tunewell.core.values import Config, plain
+from tunewell.core.errors import Error, warn_once
+from tunewell.core.records import Config, plain
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.request import Request
 

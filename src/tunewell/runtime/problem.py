@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from tunewell.backends.protocol import Call
-from tunewell.core.arrays import SCALARS, full_order_of, is_tensor
+from tunewell.core.arrays import SCALARS, arrays_in, full_order_of, is_tensor
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
-from tunewell.core.nesting import arrays_in
-from tunewell.core.values import Problem, plain
+from tunewell.core.records import Problem, plain
 
 Buckets = Mapping[str, Callable[[Any], Any]]
 

@@ -7,8 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from tunewell.core.records import StoredDecision
-from tunewell.core.values import describe
+from tunewell.core.records import StoredDecision, describe
 from tunewell.runtime.decision import duration
 from tunewell.runtime.limit import share_of_roofline
 from tunewell.runtime.request import Request

@@ -12,10 +12,9 @@ from tunewell.backends.protocol import Call, Probes, Variant
 from tunewell.check.kinds import ALIGNMENT, Situation, Sizes, situation_of
 from tunewell.core.domain import SOLVER, Domain, Narrowed, Point, Rivals, domain_of
 from tunewell.core.errors import ArgumentError, Error, TuningError, did_you_mean
-from tunewell.core.forks import lazy
 from tunewell.core.options import current_options
-from tunewell.core.records import sizes_in
-from tunewell.core.values import Config, Problem, canonical, describe, digest
+from tunewell.core.records import Config, Problem, canonical, describe, digest, sizes_in
+from tunewell.core.state import lazy
 from tunewell.runtime.declaration import Declaration, Member
 from tunewell.runtime.problem import sizes_of, stored, with_orders
 

@@ -7,11 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from tunewell.catalog.layers import Layer
-from tunewell.core.errors import BuildError, Error
-from tunewell.core.notices import warn_once
-from tunewell.core.records import Measurement, Trial, latest
-from tunewell.core.torch_modes import random_state_kept
-from tunewell.core.values import canonical, describe
+from tunewell.core.errors import BuildError, Error, warn_once
+from tunewell.core.pytorch import random_state_kept
+from tunewell.core.records import Measurement, Trial, canonical, describe, latest
 from tunewell.runtime import rungs
 from tunewell.runtime.checker import Checker, no_room
 from tunewell.runtime.choosing import Choice, Chooser

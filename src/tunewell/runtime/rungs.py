@@ -10,8 +10,7 @@ from typing import NamedTuple
 from tunewell.catalog.layers import Layer
 from tunewell.core.device import label_names
 from tunewell.core.domain import Rivals
-from tunewell.core.records import Measurement, StoredDecision, latest
-from tunewell.core.values import Config, canonical, plain
+from tunewell.core.records import Config, Measurement, StoredDecision, canonical, latest, plain
 from tunewell.runtime.lookup import Lookup
 from tunewell.runtime.request import Request
 

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from tunewell.check.cases import Untelling
 from tunewell.core.domain import Point
-from tunewell.core.records import Measurement
-from tunewell.core.values import Config, plain
+from tunewell.core.records import Config, Measurement, plain
 from tunewell.runtime import verdicts
 from tunewell.runtime.lookup import Lookup
 from tunewell.runtime.progress import Progress

@@ -6,10 +6,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from tunewell.core.arrays import is_tensor
-from tunewell.core.nesting import arrays_in
-from tunewell.core.notices import warn_once
-from tunewell.core.tensors import has_memory, is_transformed, require_memory, untransformed
+from tunewell.core.arrays import arrays_in, is_tensor
+from tunewell.core.errors import warn_once
+from tunewell.core.pytorch import has_memory, is_transformed, require_memory, untransformed
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.request import Request
 

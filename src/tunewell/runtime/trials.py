@@ -17,12 +17,20 @@ from tunewell.check.evidence import Evidence
 from tunewell.check.expected import Mismatch
 from tunewell.check.judge import Judge
 from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
-from tunewell.core.counters import counted
+from tunewell.core.device import host_device
 from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, NoCompiler, Overdue, Starved, TuningError
-from tunewell.core.host import host_device
-from tunewell.core.records import STATUSES, Measurement, rounded, timestamp
-from tunewell.core.values import canonical, describe, digest, plain
+from tunewell.core.records import (
+    STATUSES,
+    Measurement,
+    canonical,
+    describe,
+    digest,
+    plain,
+    rounded,
+    timestamp,
+)
+from tunewell.core.state import counted
 from tunewell.core.version import __version__
 from tunewell.measure.bench import Bench, Timing
 from tunewell.measure.executors import Candidate

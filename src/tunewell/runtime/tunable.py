@@ -8,12 +8,10 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from tunewell.core.dynamo import untraced
-from tunewell.core.errors import Error
-from tunewell.core.notices import warn_once
+from tunewell.core.errors import Error, warn_once
 from tunewell.core.options import after_configure
-from tunewell.core.torch_modes import unobserved
-from tunewell.core.values import canonical
+from tunewell.core.pytorch import unobserved, untraced
+from tunewell.core.records import canonical
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.pickling import place_of
 from tunewell.runtime.request import Request

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
-from tunewell.core.counters import counted
 from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import SOLVER, Point, Rivals
-from tunewell.core.records import Measurement, StoredDecision, latest, sizes_in, timestamp
-from tunewell.core.values import canonical, plain
+from tunewell.core.records import Measurement, StoredDecision, canonical, latest, plain, sizes_in, timestamp
+from tunewell.core.state import counted
 from tunewell.core.version import __version__
 from tunewell.measure.bench import Timing
 from tunewell.measure.race import Race, spread_of

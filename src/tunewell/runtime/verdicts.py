@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from tunewell.core.errors import Error, NoCompiler, TuningError
-from tunewell.core.notices import warn_once
-from tunewell.core.values import describe
+from tunewell.core.errors import Error, NoCompiler, TuningError, warn_once
+from tunewell.core.records import describe
 from tunewell.runtime.choosing import with_bundles_in_mind
 from tunewell.runtime.request import Request
 from tunewell.runtime.trials import Trials

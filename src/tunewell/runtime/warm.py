@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
 from tunewell.backends.python_gate import PythonGate
 from tunewell.core.arrays import HOST
-from tunewell.core.dynamo import untraced
-from tunewell.core.torch_modes import unobserved
+from tunewell.core.pytorch import unobserved, untraced
 from tunewell.runtime.checker import Trust
 from tunewell.runtime.doubts import Doubt, Doubts
 from tunewell.runtime.mixes import Mixes

@@ -13,8 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewell.core.errors import Error
-from tunewell.core.records import HARMFUL, Build, Measurement, is_check, is_valid_time
-from tunewell.core.values import Config, Problem, canonical, describe
+from tunewell.core.records import (
+    HARMFUL,
+    Build,
+    Config,
+    Measurement,
+    Problem,
+    canonical,
+    describe,
+    is_check,
+    is_valid_time,
+)
 from tunewell.selector.coverage import not_a_number
 from tunewell.selector.fields import NOT_A_NUMBER, Column, columns_of, flatten, is_part
 

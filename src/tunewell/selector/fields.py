@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.core.values import plain
+from tunewell.core.records import plain
 
 Value = float | str
 Fields = dict[str, Value]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tunewell.core.device import Device
 from tunewell.core.errors import Error
-from tunewell.core.values import describe
+from tunewell.core.records import describe
 from tunewell.selector import model_file
 from tunewell.selector.contents import DEVICE_FIELD, Description, Weights
 from tunewell.selector.coverage import Names, Seen, is_same_device, not_a_number
@@ -69,7 +69,7 @@ class Selector:
             raise Error(f"`device` is a device's key, its label or a tw.Device, not {device!r}.")
         if len(self._model.devices) == 1:
             return next(iter(self._model.devices))
-        from tunewell.core.host import host_device
+        from tunewell.core.device import host_device
 
         return host_device().key
 

@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from tunewell.core.errors import FormatError, NewerFormat
-from tunewell.core.values import digest
+from tunewell.core.records import digest
 from tunewell.selector import LARGEST_SELECTOR
 from tunewell.selector.contents import Description, Layer, Memory, Weights
 from tunewell.store.codec import Invalid

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewell.core.device import Device, device_of_key, label_names
-from tunewell.core.values import Problem
+from tunewell.core.records import Problem
 from tunewell.selector.fields import Column, Value, columns_of, flatten, log_scale
 
 # Distances are squared doublings, so another dtype is farther than any two real sizes are.

@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tunewell.core.errors import Error, FormatError, did_you_mean
-from tunewell.core.records import NOTHING, STATUSES, Build, Measurement, StoredDecision, is_valid_time
-from tunewell.core.values import plain
+from tunewell.core.records import NOTHING, STATUSES, Build, Measurement, StoredDecision, is_valid_time, plain
 
 Record = Measurement | StoredDecision
 Keep = Callable[[Record], bool]

@@ -17,11 +17,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.errors import FormatError, NewerFormat
+from tunewell.core.errors import FormatError, NewerFormat, warn_once
 from tunewell.core.files import delete, discard, seal, unseal, write_whole
-from tunewell.core.notices import warn_once
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem, canonical, digest
+from tunewell.core.records import Measurement, Problem, StoredDecision, canonical, digest
 from tunewell.store.codec import (
     Keep,
     Record,

@@ -10,9 +10,8 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tunewell.core.files import make_folder, partial_beside
-from tunewell.core.homes import mode_for
-from tunewell.core.values import canonical
+from tunewell.core.files import make_folder, mode_for, partial_beside
+from tunewell.core.records import canonical
 from tunewell.store.codec import Record
 from tunewell.store.folder import RESULTS, SUFFIX, file_of, folder_of, write_marker
 from tunewell.store.identity import PerObject

@@ -6,8 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from tunewell.core.records import Measurement
-from tunewell.core.values import canonical
+from tunewell.core.records import Measurement, canonical
 from tunewell.store.codec import Record
 
 Result = TypeVar("Result")

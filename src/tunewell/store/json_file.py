@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import Error, FormatError, NewerFormat, did_you_mean
-from tunewell.core.records import Measurement, StoredDecision
+from tunewell.core.records import Measurement, StoredDecision, canonical, describe
 from tunewell.core.text import decoded
-from tunewell.core.values import canonical, describe
 from tunewell.store.codec import (
     Invalid,
     Keep,

@@ -10,9 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.forks import ForkSafeLock
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem, canonical
+from tunewell.core.records import Measurement, Problem, StoredDecision, canonical
+from tunewell.core.state import ForkSafeLock
 from tunewell.store.codec import Keep, Record, checked
 from tunewell.store.identity import PerObject, distinct, quick_canonical
 

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from tunewell.core.records import HARMFUL, Measurement, StoredDecision, is_check
-from tunewell.core.values import canonical, describe
+from tunewell.core.records import HARMFUL, Measurement, StoredDecision, canonical, describe, is_check
 from tunewell.store.codec import NO_BUILD, Record, to_object
 from tunewell.store.identity import PerObject, natural_order, quick_canonical, sorted_text
 from tunewell.store.memory import MemoryStore

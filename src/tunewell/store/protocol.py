@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Measurement, Problem, StoredDecision
 
 
 class Database(Protocol):

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Measurement, Problem, StoredDecision
 from tunewell.store.codec import Keep, Record, checked
 from tunewell.store.guard import file_guard
 from tunewell.store.sqlite_cursor import Cursor

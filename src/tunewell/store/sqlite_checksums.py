@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from zlib import crc32
 
-from tunewell.core.values import digest
+from tunewell.core.records import digest
 from tunewell.store.identity import quick_canonical, sorted_text
 
 _pack = struct.Struct("<I16s16sdd").pack

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import NOTHING, Build, Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import NOTHING, Build, Measurement, Problem, StoredDecision
 from tunewell.store.codec import (
     Invalid,
     TooDeep,

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Measurement, Problem, StoredDecision
 from tunewell.store.sqlite_cursor import Cursor
 from tunewell.store.sqlite_file import explained, structural_faults
 from tunewell.store.sqlite_transactions import PrivateCopy, Transactions

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Measurement, StoredDecision
-from tunewell.core.values import Problem
+from tunewell.core.records import Measurement, Problem, StoredDecision
 from tunewell.store.memory import Listing, MemoryStore
 from tunewell.store.screening import in_pieces, screen_if_large
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.core.domain import Point
-from tunewell.core.space import Parameter
+from tunewell.core.domain import Parameter, Point
 
 Floats = NDArray[np.floating[Any]]
 

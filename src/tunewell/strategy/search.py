@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 from tunewell.core.domain import domain_of
 from tunewell.core.errors import Error, TuningError
-from tunewell.core.records import Trial, is_valid_time
+from tunewell.core.records import Config, Trial, describe, is_valid_time
 from tunewell.core.space import Space, outline_of
-from tunewell.core.values import Config, describe
 from tunewell.strategy.choose import strategy_for
 from tunewell.strategy.protocol import Prior
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.core.domain import ABSENT, Domain, Point
-from tunewell.core.space import Parameter
+from tunewell.core.domain import ABSENT, Domain, Parameter, Point
 from tunewell.strategy.encoder import Encoder, Floats, number
 from tunewell.strategy.process import Beliefs, Process
 from tunewell.strategy.protocol import Prior

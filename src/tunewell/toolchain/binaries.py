@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunewell.core.access import exposure, is_world_writable
 from tunewell.core.claims import claim
 from tunewell.core.device_lock import is_held
-from tunewell.core.errors import BuildError, FormatError, NewerFormat
-from tunewell.core.files import discard, seal, unseal, write_whole
-from tunewell.core.notices import warn_once, warn_unwritable
+from tunewell.core.errors import BuildError, FormatError, NewerFormat, warn_once, warn_unwritable
+from tunewell.core.files import discard, exposure, is_world_writable, seal, unseal, write_whole
 
 FORMAT, VERSION = "tunewell-binary", 1
 _BUILDER_PATIENCE = 600.0

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tunewell.core.forks import in_forked_child, starting_process
-from tunewell.core.host import unpin
+from tunewell.core.device import unpin
+from tunewell.core.state import in_forked_child, starting_process
 
 TIMED_OUT = 124
 _NOT_STARTED = 127

@@ -17,7 +17,7 @@ import time
 from typing import Any
 
 from tunewell.core.errors import BuildError, Overdue, Starved
-from tunewell.core.forks import in_forked_child, starting_process
+from tunewell.core.state import in_forked_child, starting_process
 from tunewell.toolchain.commands import end_group, waiting_for
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))

@@ -9,8 +9,8 @@ import shlex
 from typing import NamedTuple
 
 from tunewell.core.errors import Error
-from tunewell.core.forks import once
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import once
 from tunewell.toolchain.commands import run_command
 
 # Variables that change what a compiler makes. Those that only move headers are not here, since

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from tunewell.core.errors import Error
-from tunewell.core.values import digest
+from tunewell.core.records import digest
 from tunewell.toolchain.c_text import bare, decode
 
 MOST_HEADERS = 20_000

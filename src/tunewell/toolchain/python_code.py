@@ -21,7 +21,7 @@ import numpy as np
 
 from tunewell.core.arrays import array_of, is_tensor
 from tunewell.core.errors import Error
-from tunewell.core.values import digest
+from tunewell.core.records import digest
 from tunewell.toolchain.triton_code import is_part_of_triton, kernel_digest, triton_version
 
 _DEEPEST = 60

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tunewell.core.access import scratch_root
 from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Overdue, Starved
+from tunewell.core.files import scratch_root
 from tunewell.toolchain.binaries import Rejected
 from tunewell.toolchain.commands import TIMED_OUT, Outcome
 

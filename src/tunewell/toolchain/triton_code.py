@@ -14,8 +14,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tunewell.core.forks import ForkSafeLock
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import ForkSafeLock
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug")
 UNKNOWN = object()

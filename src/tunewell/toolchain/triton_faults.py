@@ -15,7 +15,7 @@ from triton.runtime import jit
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.core.errors import Starved
-from tunewell.core.forks import once
+from tunewell.core.state import once
 from tunewell.toolchain.scratch import blames_the_machine
 from tunewell.toolchain.triton_code import PARSING
 

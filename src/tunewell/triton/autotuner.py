@@ -18,9 +18,9 @@ from tunewell.backends.triton.configs import Configs
 from tunewell.backends.triton.launch import Hooks
 from tunewell.backends.triton.program import Triton
 from tunewell.check.standard import Standard, Tolerance
-from tunewell.core.dynamo import untraced
 from tunewell.core.errors import Error, did_you_mean
-from tunewell.core.values import Problem
+from tunewell.core.pytorch import untraced
+from tunewell.core.records import Problem
 from tunewell.runtime.declaration import Callbacks, Declaration, Member, name_of_module, require_name
 from tunewell.runtime.problem import Buckets, Keying
 from tunewell.triton.launcher import Cache, Launcher

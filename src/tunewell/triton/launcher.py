@@ -13,11 +13,9 @@ from tunewell.backends.protocol import Watch
 from tunewell.backends.triton.configs import unwrapped
 from tunewell.backends.triton.program import launch_of, require_no_conflict
 from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, WarmKeys
-from tunewell.core.arrays import is_tensor
-from tunewell.core.dynamo import untraced
-from tunewell.core.nesting import arrays_in, is_stateless
+from tunewell.core.arrays import arrays_in, is_stateless, is_tensor
 from tunewell.core.options import options
-from tunewell.core.torch_modes import unobserved
+from tunewell.core.pytorch import unobserved, untraced
 from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.doubts import Doubts
 from tunewell.runtime.mixes import Mixes

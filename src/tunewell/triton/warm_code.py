@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tunewell.backends.warm_keys import UNREADABLE, KeyCode
-from tunewell.core.dynamo import untraced
+from tunewell.core.pytorch import untraced
 
 Fire = Callable[
     [Any, tuple[Any, ...], dict[str, Any]], Any

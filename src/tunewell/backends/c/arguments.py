@@ -17,7 +17,7 @@ from tunewell.backends.protocol import Call
 from tunewell.core.arrays import Array, HostArray, array_of, is_tensor
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.expressions import Expression, scope_of
-from tunewell.core.tensors import require_memory
+from tunewell.core.pytorch import require_memory
 
 _EXACT_IN_A_DOUBLE = 2**53
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tunewell.backends.c.reading import directive
 from tunewell.backends.protocol import Recipe
-from tunewell.core.values import Problem, describe, digest
+from tunewell.core.records import Problem, describe, digest
 
 
 class Winner(NamedTuple):

@@ -12,7 +12,7 @@ from tunewell.backends.c.unit import entry_point
 from tunewell.backends.protocol import Call, Listing
 from tunewell.core.arrays import Array, array_of
 from tunewell.core.errors import Error
-from tunewell.core.values import Problem
+from tunewell.core.records import Problem
 from tunewell.toolchain.assembly.functions import functions_in
 from tunewell.toolchain.scratch import CALLER
 

@@ -12,8 +12,8 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from tunewell.core.access import scratch_root
 from tunewell.core.errors import BuildError, Starved
+from tunewell.core.files import scratch_root
 
 _loaded: dict[bytes, ctypes.CDLL] = {}
 _serial = itertools.count(1)

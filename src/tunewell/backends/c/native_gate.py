@@ -16,9 +16,9 @@ from tunewell.backends.c.slots import RESULTS, Entry
 from tunewell.backends.protocol import Call, Miss, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, number_reader
 from tunewell.core.arrays import is_tensor
-from tunewell.core.dynamo import untraced
-from tunewell.core.forks import once
 from tunewell.core.options import SCOPE
+from tunewell.core.pytorch import untraced
+from tunewell.core.state import once
 
 _INTEGER, _REAL, _ARRAY = range(3)
 _LARGEST_SLOT = 2**63 - 1

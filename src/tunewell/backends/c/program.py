@@ -35,14 +35,11 @@ from tunewell.backends.protocol import (
 )
 from tunewell.backends.python_gate import PythonGate
 from tunewell.backends.warm_keys import layouts_are_known
-from tunewell.core.counters import count
-from tunewell.core.device import Device
+from tunewell.core.device import Device, host_device
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, BuildError, Error
-from tunewell.core.forks import lazy
-from tunewell.core.host import host_device
-from tunewell.core.records import Build
-from tunewell.core.space import Parameter
-from tunewell.core.values import Config, Problem, canonical, digest, plain
+from tunewell.core.records import Build, Config, Problem, canonical, digest, plain
+from tunewell.core.state import count, lazy
 from tunewell.core.version import __version__
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.scratch import CALLER

@@ -12,11 +12,10 @@ from tunewell.backends.c.source import TextSource
 from tunewell.backends.c.templates import use_as_macro
 from tunewell.backends.c.text import SourceText
 from tunewell.backends.c.unit import macros
-from tunewell.core.errors import Error
+from tunewell.core.domain import Parameter
+from tunewell.core.errors import Error, warn_once
 from tunewell.core.hints import Unroll
-from tunewell.core.notices import warn_once
-from tunewell.core.space import Parameter
-from tunewell.core.values import Config, Problem, canonical, digest
+from tunewell.core.records import Config, Problem, canonical, digest
 from tunewell.toolchain.hint_marks import Dialect
 
 

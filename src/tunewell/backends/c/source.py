@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tunewell.backends.protocol import Program, Source, declaring_folder
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Expression
-from tunewell.core.forks import once
-from tunewell.core.space import Parameter
-from tunewell.core.values import Problem
+from tunewell.core.records import Problem
+from tunewell.core.state import once
 
 if TYPE_CHECKING:
     from tunewell.backends.c.text import Opened

@@ -9,8 +9,8 @@ from typing import Any
 from tunewell.backends.c.compile import compile_library
 from tunewell.backends.protocol import Probes
 from tunewell.core.errors import Error
-from tunewell.core.forks import once
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import once
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.compiler import Compiler, environment_digest, find_compiler
 
@@ -49,8 +49,8 @@ def _run_cpu_probes(shelf: Shelf) -> dict[str, Any]:
     from tunewell.backends.c import probes
     from tunewell.backends.c.loading import load_library
     from tunewell.backends.c.text import native_flags
+    from tunewell.core.device import host_device
     from tunewell.core.device_lock import timing
-    from tunewell.core.host import host_device
 
     compiler = find_compiler(None)
     flags = (*native_flags(compiler, "c", ()), *probes.FLAGS, "-fvisibility=default")

@@ -9,10 +9,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tunewell.core.device import cpu_features
 from tunewell.core.errors import Error
-from tunewell.core.forks import lazy
-from tunewell.core.host import cpu_features
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import lazy
 from tunewell.toolchain.c_text import bare, decode, without_blank_lines
 from tunewell.toolchain.compiler import Compiler, Target, environment_digest, resolve_target
 from tunewell.toolchain.flags import Flags, located

@@ -13,9 +13,9 @@ from tunewell.backends.c.prototype import Argument
 from tunewell.backends.c.slots import ENTRY_SYMBOL
 from tunewell.backends.c.types import DOUBLE, VOID, CType
 from tunewell.backends.protocol import Call
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import Error
-from tunewell.core.space import Parameter
-from tunewell.core.values import plain
+from tunewell.core.records import plain
 from tunewell.toolchain.hint_marks import Dialect, hint_mark
 from tunewell.toolchain.scratch import CALLER
 

@@ -12,7 +12,7 @@ from tunewell.backends.cuda.driver import Driver, driver_of, spelt_uuid
 from tunewell.backends.gpu.protocol import Limits, NoDevice
 from tunewell.core.device import Device
 from tunewell.core.errors import MissingExtra
-from tunewell.core.forks import once
+from tunewell.core.state import once
 
 
 class Bindings(Api):

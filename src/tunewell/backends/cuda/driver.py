@@ -11,7 +11,7 @@ from tunewell.backends.cuda.api import Api, Place
 from tunewell.backends.cuda.stream import Stream
 from tunewell.backends.gpu.protocol import Geometry
 from tunewell.core.errors import ArgumentError
-from tunewell.core.forks import lazy, once
+from tunewell.core.state import lazy, once
 
 if TYPE_CHECKING:
     from types import ModuleType

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tunewell.backends.cuda.api import Api
 from tunewell.backends.gpu.protocol import POINTER, Code, Geometry
 from tunewell.core.errors import ArgumentError
-from tunewell.core.forks import ForkSafeLock
+from tunewell.core.state import ForkSafeLock
 
 if TYPE_CHECKING:
     from tunewell.core.arrays import Array

@@ -10,7 +10,7 @@ from tunewell.backends.gpu.arrays import DeviceArray
 from tunewell.backends.gpu.functions import symbol_filler
 from tunewell.backends.gpu.protocol import POINTER
 from tunewell.backends.protocol import Call
-from tunewell.core.dynamo import untraced
+from tunewell.core.pytorch import untraced
 
 if TYPE_CHECKING:
     from tunewell.backends.gpu.arguments import GpuBinder

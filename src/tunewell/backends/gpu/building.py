@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 from tunewell.backends.c.reading import Reading, directive, unroll_counts
 from tunewell.backends.c.text import SourceText
 from tunewell.backends.gpu.protocol import Code, Geometry
-from tunewell.core.counters import count
-from tunewell.core.forks import lazy
-from tunewell.core.space import Parameter
-from tunewell.core.values import digest
+from tunewell.core.domain import Parameter
+from tunewell.core.records import digest
+from tunewell.core.state import count, lazy
 from tunewell.core.version import __version__
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.gpu.nvidia import count_constants

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tunewell.core.forks import once
+from tunewell.core.state import once
 from tunewell.toolchain.hint_marks import Dialect
 
 _ELEMENTS = {

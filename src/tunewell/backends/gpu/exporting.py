@@ -9,7 +9,7 @@ from typing import Any
 from tunewell.backends.c.header import Winner, remark
 from tunewell.backends.gpu.program import GpuProgram
 from tunewell.core.device import Device
-from tunewell.core.values import Config, describe
+from tunewell.core.records import Config, describe
 from tunewell.toolchain.gpu.nvidia import already_inline
 from tunewell.toolchain.hint_marks import ALWAYS, INLINE_ALWAYS
 

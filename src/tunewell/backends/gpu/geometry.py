@@ -11,7 +11,7 @@ import numpy as np
 
 from tunewell.backends.gpu.protocol import Geometry, Limits, Triple
 from tunewell.core.errors import Error
-from tunewell.core.values import canonical, plain
+from tunewell.core.records import canonical, plain
 
 _EXAMPLES = {"grid": "lambda p: -(-p['n'] // p['BLOCK'])", "block": "lambda p: p['BLOCK']"}
 

@@ -28,13 +28,11 @@ from tunewell.backends.protocol import (
     Sensitivity,
     Watch,
 )
-from tunewell.core.counters import count
 from tunewell.core.device import Device
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import BuildError, Error
-from tunewell.core.forks import lazy
-from tunewell.core.records import Build
-from tunewell.core.space import Parameter
-from tunewell.core.values import Config, Problem, canonical, describe, digest, plain
+from tunewell.core.records import Build, Config, Problem, canonical, describe, digest, plain
+from tunewell.core.state import count, lazy
 from tunewell.toolchain.binaries import Shelf
 
 if TYPE_CHECKING:

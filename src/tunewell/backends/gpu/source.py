@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunewell.backends.c.source import Constants, TextSource
 from tunewell.backends.protocol import Gate, Miss, Program, Watch
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import Error
-from tunewell.core.space import Parameter
 
 if TYPE_CHECKING:
     from tunewell.backends.gpu.program import GpuProgram

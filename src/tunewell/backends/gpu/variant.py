@@ -21,8 +21,8 @@ from tunewell.backends.gpu.protocol import (
 from tunewell.backends.gpu.transfers import bytes_of, pointers_to
 from tunewell.backends.protocol import Call, Refused, Remote, Watch
 from tunewell.core.errors import ArgumentError, BuildError, Error, Starved
-from tunewell.core.forks import ForkSafeLock
-from tunewell.core.values import Config, digest
+from tunewell.core.records import Config, digest
+from tunewell.core.state import ForkSafeLock
 from tunewell.toolchain.binaries import Shelf
 
 if TYPE_CHECKING:

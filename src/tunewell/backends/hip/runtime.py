@@ -15,7 +15,7 @@ from tunewell.backends.cuda.api import Api, Place, set_masks
 from tunewell.backends.cuda.driver import Driver, driver_of
 from tunewell.backends.gpu.protocol import Limits
 from tunewell.core.device import Device
-from tunewell.core.forks import once
+from tunewell.core.state import once
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 _MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")

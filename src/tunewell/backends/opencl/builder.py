@@ -10,7 +10,7 @@ from typing import Any
 from tunewell.backends.opencl import pocl
 from tunewell.backends.opencl.devices import ENVIRONMENT, cl, devices
 from tunewell.core.errors import Error
-from tunewell.core.forks import once
+from tunewell.core.state import once
 
 
 def answer(

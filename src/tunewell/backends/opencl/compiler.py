@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from tunewell.backends.gpu.protocol import Geometry
 from tunewell.backends.opencl.devices import ENVIRONMENT, cl, is_cpu
+from tunewell.core.device import cpu_features, host_device
 from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Error, Starved
-from tunewell.core.host import cpu_features, host_device
-from tunewell.core.values import canonical, digest
+from tunewell.core.records import canonical, digest
 from tunewell.toolchain.commands import Outcome
 from tunewell.toolchain.compile_pool import ask
 from tunewell.toolchain.gpu.protocol import DeviceCode, Unit

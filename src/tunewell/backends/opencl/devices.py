@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunewell.backends.gpu.protocol import DeviceError, DeviceFull, DeviceLost, NoDevice
-from tunewell.core.device import Device
+from tunewell.core.device import Device, host_device
 from tunewell.core.errors import MissingExtra
-from tunewell.core.homes import has_cache_folder
-from tunewell.core.host import host_device
+from tunewell.core.files import has_cache_folder
 
 cl: Any
 try:

@@ -10,7 +10,7 @@ from tunewell.backends.gpu.arguments import QUEUE
 from tunewell.backends.gpu.protocol import LOCAL, POINTER, Geometry
 from tunewell.backends.opencl.devices import cl, is_array
 from tunewell.backends.opencl.queues import CommandQueue, Kernel, local_memory, work_sizes
-from tunewell.core.forks import in_forked_child
+from tunewell.core.state import in_forked_child
 
 _forked: list[bool] = []
 

@@ -22,7 +22,7 @@ from tunewell.backends.opencl.direct import direct_launch, key_part
 from tunewell.backends.opencl.queues import CommandQueue, Kernel
 from tunewell.core.arrays import Array, device_array_of
 from tunewell.core.errors import ArgumentError
-from tunewell.core.forks import lazy, once
+from tunewell.core.state import lazy, once
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from tunewell.backends.opencl.devices import cl
-from tunewell.core.access import scratch_root
 from tunewell.core.errors import Error
-from tunewell.core.forks import once
+from tunewell.core.files import scratch_root
+from tunewell.core.state import once
 
 _GENERIC = "0-0-0"  # The folder of the code for any local size.
 

@@ -8,8 +8,8 @@ from typing import Any
 import triton.language as tl
 
 from tunewell.core.errors import Error
+from tunewell.core.records import Config, canonical, plain
 from tunewell.core.space import Space, outline_of
-from tunewell.core.values import Config, canonical, plain
 
 _ALTERNATIVE = "alternative"  # Tells apart configs that would be stored alike, such as two with other hooks.
 

@@ -22,8 +22,8 @@ from tunewell.backends.protocol import Call, Refused, Variant
 from tunewell.backends.triton.configs import Configs
 from tunewell.backends.triton.replay import grid_of
 from tunewell.core.arrays import base_tensor, is_tensor
-from tunewell.core.counters import count
 from tunewell.core.errors import BuildError, Starved
+from tunewell.core.state import count
 from tunewell.toolchain.triton_faults import believed, is_passing
 
 if TYPE_CHECKING:

@@ -27,12 +27,10 @@ from tunewell.backends.triton.accesses import accesses_of
 from tunewell.backends.triton.configs import Configs, unwrapped
 from tunewell.backends.triton.launch import Compiled, Hooks, Launch
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
-from tunewell.core.device import Device
+from tunewell.core.device import Device, host_device
+from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError
-from tunewell.core.host import host_device
-from tunewell.core.records import Build
-from tunewell.core.space import Parameter
-from tunewell.core.values import Config, Problem, digest
+from tunewell.core.records import Build, Config, Problem, digest
 from tunewell.toolchain.python_code import portable_digest
 from tunewell.toolchain.triton_code import is_jitted, kernel_digest
 

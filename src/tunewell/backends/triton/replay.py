@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tunewell.backends.protocol import Call
 from tunewell.core.errors import Error
-from tunewell.core.values import canonical, plain
+from tunewell.core.records import canonical, plain
 
 
 def recorded(kernel: Any, call: Call, grid: Any, configs: Iterable[Any]) -> dict[str, Any]:

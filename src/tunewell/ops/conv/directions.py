@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import tunewell as tw
-from tunewell.core.dynamo import untraced
+from tunewell.core.pytorch import untraced
 from tunewell.ops.conv import solvers
 from tunewell.ops.conv.geometry import Steps, geometry_of
 from tunewell.ops.conv.problem import Problem, problem_of

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import tunewell as tw
-from tunewell.core.tensors import require_memory
+from tunewell.core.pytorch import require_memory
 from tunewell.ops.conv.geometry import Geometry, Shape
 from tunewell.ops.conv_gpu.precision import allows_tf32
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tunewell as tw
-from tunewell.core.dynamo import untraced
+from tunewell.core.pytorch import untraced
 from tunewell.ops.allocation import empty_tensor
 from tunewell.ops.gemm import kernel
 from tunewell.ops.threads import thread_count

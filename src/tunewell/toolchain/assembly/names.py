@@ -6,7 +6,7 @@ import ctypes
 import re
 from collections.abc import Sequence
 
-from tunewell.core.forks import once
+from tunewell.core.state import once
 
 _NOT_DECLARED = {"__attribute__", "__declspec", "__launch_bounds__", "__align__", "alignas", "decltype"}
 _PARENTHESES = r"\([^()]*\)"

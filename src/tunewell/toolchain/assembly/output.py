@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from tunewell.core.forks import lazy
+from tunewell.core.state import lazy
 from tunewell.toolchain.assembly.functions import INDIRECT, Function, functions_in, is_amdgpu, is_ptx, reached
 from tunewell.toolchain.assembly.names import plain_name
 

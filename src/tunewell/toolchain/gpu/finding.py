@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 
-from tunewell.core.forks import once
+from tunewell.core.state import once
 from tunewell.toolchain.compiler import Compiler, find_compiler
 from tunewell.toolchain.gpu.protocol import GpuCompiler
 

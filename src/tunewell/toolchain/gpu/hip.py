@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Sequence
 
 from tunewell.core.errors import BuildError, Error, NoCompiler, did_you_mean
-from tunewell.core.forks import lazy
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import lazy
 from tunewell.toolchain.commands import run_command
 from tunewell.toolchain.compiler import (
     ASKING_SECONDS,

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunewell.core.errors import NoCompiler
-from tunewell.core.forks import lazy
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import lazy
 from tunewell.toolchain.commands import run_command
 from tunewell.toolchain.compiler import (
     ASKING_SECONDS,

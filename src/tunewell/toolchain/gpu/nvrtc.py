@@ -10,8 +10,8 @@ from typing import Any
 
 from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Error, MissingExtra, NoCompiler
-from tunewell.core.forks import lazy
-from tunewell.core.values import digest
+from tunewell.core.records import digest
+from tunewell.core.state import lazy
 from tunewell.toolchain.commands import Outcome
 from tunewell.toolchain.compile_pool import ask
 from tunewell.toolchain.compiler import ASKING_SECONDS, program_digest

@@ -1,4 +1,7 @@
-"""State that a forked child must not inherit, since the threads that own it are not there."""
+"""State that the threads of a process share: locks, values computed once, and the counters.
+
+A forked child has none of its parent's other threads, so nothing here may stay locked in it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -112,3 +115,37 @@ class lazy(Generic[_T]):
             return self  # type: ignore[return-value]
         value: _T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+Counter = Literal["compiles", "binary_hits", "searches", "trials", "checks", "misses"]
+
+_counts: dict[str, int] = dict.fromkeys(get_args(Counter), 0)
+_lock = ForkSafeLock()
+
+
+def count(counter: Counter) -> None:
+    with _lock:
+        _counts[counter] += 1
+
+
+@contextlib.contextmanager
+def counted(counter: Counter | None, unless: type[Exception]) -> Iterator[None]:
+    """Counts the block however it ends, but for that one error."""
+    try:
+        yield
+    except unless:
+        counter = None
+        raise
+    finally:
+        if counter:
+            count(counter)
+
+
+def stats() -> dict[str, int]:
+    """This process's counters.
+
+    `compiles` are candidate binaries built and `binary_hits` those found in home or a bundle.
+    `searches` are searches begun and `trials` the candidates that they tried. `checks` were made
+    outside a search. `misses` are problems that had no stored decision.
+    """
+    return dict(_counts)
