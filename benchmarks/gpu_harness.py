@@ -41,4 +41,4 @@ def pytorch_s_gpu():
 
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU, so nothing was timed.")
-    return accelerator_of(torch.empty(1, device="cuda")).part.key
+    return accelerator_of(torch.empty(1, device="cuda")).device.key

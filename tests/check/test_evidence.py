@@ -173,7 +173,7 @@ def test_during_a_capture_only_a_config_with_evidence_runs(monkeypatch, spend, s
     ran, kernel = [], tw.Kernel("k", tw.Python(function), space=tw.Space({"V": [1, 8]}))
     kernel(64)
     with monkeypatch.context() as patch:
-        patch.setattr(python._Function, "is_capturing", lambda _: True)
+        patch.setattr(python.HostWithTorch, "is_capturing", lambda _: True)
         ran.clear()
         kernel(64), kernel(37), kernel(37)
         assert (ran, spent("checks")) == ([8, 1, 1], 0)

@@ -41,8 +41,8 @@ def device(monkeypatch):
     class Driver:
         part, capturing = tw.Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 80 * GIB, 132), False
 
-    monkeypatch.setattr(python._Function, "device", lambda _: Driver.part)
-    monkeypatch.setattr(python._Function, "is_capturing", lambda _: Driver.capturing)
+    monkeypatch.setattr(python.HostWithTorch, "device", property(lambda _: Driver.part))
+    monkeypatch.setattr(python.HostWithTorch, "is_capturing", lambda _: Driver.capturing)
     return Driver
 
 

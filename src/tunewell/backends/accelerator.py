@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tunewell.backends.capture import beside_capture
+from tunewell.core.call import Host
 from tunewell.core.device import Device
 from tunewell.core.state import lazy, once
 
 
 class Accelerator:
-    """`interface` is a module such as `torch.cuda`, and `place` the `torch.device` of its tensors."""
+    """A `Place`. `interface` is a module such as `torch.cuda`, and `place` is a `torch.device`."""
 
     def __init__(self, interface: Any, place: Any) -> None:
         self.interface, self.place = interface, place
@@ -22,20 +23,23 @@ class Accelerator:
         return self.interface.get_device_properties(self.place.index or 0)
 
     @lazy
-    def part(self) -> Device:
+    def device(self) -> Device:
         return _part(self.place.type, self.properties)
 
     @lazy
-    def identity(self) -> str:
+    def lock_name(self) -> str:
         """Tells this card from the machine's others, whatever index a process sees it under."""
         return str(getattr(self.properties, "uuid", self.place))
+
+    def synchronize(self) -> None:
+        self.interface.synchronize(self.place.index)
 
     def is_capturing(self) -> bool:
         return bool(getattr(self.interface, "is_current_stream_capturing", bool)())
 
     def loading(self) -> AbstractContextManager[None]:
         """Inside it, to load a binary spoils no graph that is being captured."""
-        return beside_capture(self.part.runtime) if self.is_capturing() else nullcontext()
+        return beside_capture(self.device.runtime) if self.is_capturing() else nullcontext()
 
     @lazy
     def is_among_others(self) -> bool:
@@ -55,10 +59,13 @@ def accelerator_of(tensor: Any) -> Accelerator | None:
     return accelerator_at(interface, tensor.device) if hasattr(interface, "get_device_properties") else None
 
 
-def is_torch_capturing() -> bool:
-    """It starts no GPU that is not in use already."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda is not None and cuda.is_initialized() and bool(cuda.is_current_stream_capturing())
+class HostWithTorch(Host):
+    """The place of Python code with no tensor on a GPU. It may still launch on one, into a graph."""
+
+    def is_capturing(self) -> bool:
+        # This starts no GPU that is not in use already.
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        return cuda is not None and cuda.is_initialized() and bool(cuda.is_current_stream_capturing())
 
 
 def _part(runtime: str, properties: Any) -> Device:

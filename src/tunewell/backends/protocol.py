@@ -6,38 +6,21 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tunewell.core.arrays import Array
-from tunewell.core.device import Device
+from tunewell.core.call import Call, Place
 from tunewell.core.domain import Parameter
-from tunewell.core.records import NOTHING, Build, Config, Problem
+from tunewell.core.errors import Error
+from tunewell.core.records import Build, Config, Problem
 
 if TYPE_CHECKING:
-    from tunewell.backends.launching import Launching
+    from tunewell.core.domain import Outline
     from tunewell.toolchain.binaries import Shelf
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 AUTOCAST = "torch.autocast"
 ORDINARY_ALIGNMENT = 16  # The least that NumPy gives a new array, and the most that a GPU's loads need.
-
-
-class Call(NamedTuple):
-    """Arguments that a program has accepted."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    named: dict[str, Any]  # All of them by name, with the defaults of those left out.
-    arrays: dict[str, Array]
-    outputs: tuple[str, ...]  # What a candidate may write.
-    declared: tuple[str, ...]  # Those outputs that the source says it does write.
-    open: tuple[str, ...]  # Arrays whose dtype the source leaves open.
-    launching: Launching | None = None  # Where trials run in the caller, on PyTorch tensors.
-    accumulated: Collection[str] = ()  # Outputs that it may add to by atomics, which their caller clears.
-    grid: tuple[int, ...] = ()  # Extents that the kernel can see beside its arguments.
-    indices: Collection[str] = ()  # Arrays whose values go into addresses, where the source shows that.
-    modes: Mapping[str, Any] = NOTHING  # What else belongs to the problem, such as `AUTOCAST`.
 
 
 class Sensitivity(NamedTuple):
@@ -76,6 +59,18 @@ class Remote(NamedTuple):
     returned: Callable[[Any], Any]  # Gives the worker's plain answer its type back.
 
 
+class Runner(Protocol):
+    """A variant in the worker. It is made from `Remote.details`, and the arguments with arrays' addresses."""
+
+    nanoseconds: float  # How long the last `run` took, without any copying to or from a device.
+
+    def run(self) -> Any:
+        """Runs it once, and gives what it returned."""
+
+    def time(self, calls: int, restores: Sequence[tuple[int, int, int]]) -> float:
+        """Nanoseconds for one call, over `calls` of them. Each follows the copies (to, from, bytes)."""
+
+
 Refused = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -105,7 +100,7 @@ class Variant(Protocol):
 
 
 # Called with the gate's key for the arguments (None if it has none), then the arguments.
-Miss = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+OnMiss = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Gate(Protocol):
@@ -117,52 +112,112 @@ class Gate(Protocol):
     def remember(self, key: Any, variant: Any, call: Call) -> None: ...
 
 
-class Program(Protocol):
-    """A source that has been read. Its methods are safe in any thread."""
+class Program(ABC):
+    """A source that has been read. Its methods are safe in any thread.
+
+    The defaults suit a backend that builds nothing, and whose trials run in the caller.
+    """
+
+    runs_in_worker = False  # Whether its trials run in the worker process.
+    has_binaries = False  # Whether tunewell compiles it, so that it can be bundled, inspected and exported.
+    has_misfits = False  # Whether `misfit` is worth asking.
+    has_replay = False  # Whether `record` is worth asking.
+    names: Sequence[str]  # The arguments that can be passed by position, in order.
+    sensitivity: Sensitivity
+    bare_texts: Sequence[str] = ()  # With `has_binaries`: the source and its own headers, without comments.
 
     @property
-    def names(self) -> Sequence[str]:
-        """The arguments that can be passed by position, in order."""
+    @abstractmethod
+    def build(self) -> Build:
+        """Digests of all that its results depend on."""
 
     @property
-    def compiles(self) -> bool: ...
-
-    @property
-    def build(self) -> Build: ...
-
-    @property
+    @abstractmethod
     def about(self) -> Mapping[str, Any]:
         """The build in words, which `explain` compares."""
 
     @property
-    def sensitivity(self) -> Sensitivity: ...
+    def builds_ahead(self) -> bool:
+        """Whether making a variant compiles it, so that a search should make several in parallel."""
+        return self.has_binaries
 
-    def device(self) -> Device: ...
+    @abstractmethod
+    def place(self) -> Place:
+        """Where a call would run now if its arguments had no say."""
 
-    def is_capturing(self) -> bool:
-        """Whether the device is recording a graph, when nothing may be timed or waited for."""
-
+    @abstractmethod
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Raises `ArgumentError` if the arguments do not fit."""
 
-    def variant_name(self, config: Config, call: Call, problem: Problem) -> Hashable:
+    def outline_for(self, call: Call) -> Outline | None:
+        """The configs for this call, where they are not the space's."""
+        return None
+
+    def misfit(self, config: Config, call: Call, read: set[str]) -> str | None:
+        """Why the device cannot launch this config for this call. `read` gains the names that it looks at."""
+        return None
+
+    @abstractmethod
+    def variant_name(self, config: Config, call: Call) -> Hashable:
         """Equal where `variant` would give the same. It is quick, and touches no file."""
 
-    def variant(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> Variant:
-        """Raises `BuildError` or `NoCompiler`. `problem` has the actual values."""
+    @abstractmethod
+    def variant(self, config: Config, call: Call, shelf: Shelf) -> Variant:
+        """Raises `BuildError` or `NoCompiler`. The code may depend on `call.actual`."""
 
-    def is_at_hand(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> bool:
+    def is_at_hand(self, config: Config, call: Call, shelf: Shelf) -> bool:
         """Whether `variant` has a binary, or a compiler, to go by. It builds nothing."""
+        return True
 
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         """Slow set-up that a search may do beside its first compiles."""
+        return ()
 
-    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate: ...
+    @abstractmethod
+    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate: ...
 
-    def probes(self) -> Probes: ...
+    def probes(self, call: Call) -> Probes:
+        """How to measure the limits of the device that this call runs on."""
+        if call.launching and call.launching.accelerator:
+            return Probes(0, _no_peaks)
+        return self.device_probes()
+
+    @abstractmethod
+    def device_probes(self) -> Probes:
+        """The same for a call that has no PyTorch tensor on a GPU."""
+
+    def record(self, call: Call, configs: Sequence[Config]) -> dict[str, Any]:
+        """JSON that a miss must hold, by argument, for what is neither an array nor a scalar.
+
+        An object with the field `replay` is later given to `replay`.
+        """
+        return {}
+
+    def replay(self, name: str, recorded: Mapping[str, Any]) -> Any:
+        """The argument that `record` described. Only with `has_replay`."""
+        raise NotImplementedError
+
+    def linked_files(self) -> Sequence[str]:
+        """The files that only its linker would open, which a remote worker needs too."""
+        return ()
+
+    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> CompilerOutput:
+        """For `inspect`, and only with `has_binaries`. It raises as `variant` does, and needs no device.
+
+        A hint may have a value that the space lacks.
+        """
+        raise NotImplementedError
+
+    def recipe(self, config: Config, problem: Problem) -> Recipe:
+        """For `export`, and only with `has_binaries`."""
+        raise NotImplementedError
 
 
-class Listing(NamedTuple):
+def _no_peaks(shelf: Shelf) -> dict[str, Any]:
+    raise Error("The peaks of a GPU are measured only for tw.CUDA, tw.HIP and tw.OpenCL kernels.")
+
+
+class CompilerOutput(NamedTuple):
     """What the compiler made of one config."""
 
     assembly: str  # Empty if the driver shows none.
@@ -170,20 +225,6 @@ class Listing(NamedTuple):
     log: str = ""
     image: bytes = b""  # Stands in for the assembly where there is none.
     resources: Mapping[str, int] = {}  # What the driver adds: `registers`, `spills`, `shared_memory`.
-
-
-@runtime_checkable
-class Compiled(Protocol):
-    """What a program that is compiled from C-like text offers besides, for `inspect` and `export`."""
-
-    @property
-    def bare_texts(self) -> Sequence[str]:
-        """The source and its own headers, without comments."""
-
-    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Listing:
-        """Raises as `variant` does, and needs no device. A hint may have a value that the space lacks."""
-
-    def recipe(self, config: Config, problem: Problem) -> Recipe: ...
 
 
 class Recipe(NamedTuple):

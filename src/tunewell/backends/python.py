@@ -6,18 +6,16 @@ import functools
 import inspect
 import sys
 from array import array as ArrayType
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.backends.accelerator import accelerator_of, is_torch_capturing
-from tunewell.backends.launching import Launching
+from tunewell.backends.accelerator import HostWithTorch, accelerator_of
 from tunewell.backends.protocol import (
     AUTOCAST,
-    Call,
     Gate,
-    Miss,
+    OnMiss,
     Probes,
     Program,
     Refused,
@@ -28,16 +26,18 @@ from tunewell.backends.protocol import (
 from tunewell.backends.python_gate import PythonGate
 from tunewell.backends.warm_keys import autocast_dtypes
 from tunewell.core.arrays import Array, HostArray, array_of, arrays_in, is_tensor, tensor_array
-from tunewell.core.device import Device, host_device
+from tunewell.core.call import Call, Launching, Place
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.pytorch import has_memory
-from tunewell.core.records import Build, Config, Problem, digest
+from tunewell.core.records import Build, Config, digest
+from tunewell.core.state import lazy
 
 if TYPE_CHECKING:
     from tunewell.toolchain.binaries import Shelf
 
 _Kind = inspect.Parameter
+_PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
 
 class Python(Source):
@@ -59,8 +59,7 @@ class Python(Source):
         return _Function(kernel, self._function, self._outputs, parameters)
 
 
-class _Function:
-    compiles = False
+class _Function(Program):
     sensitivity = Sensitivity(sees_extents=True, is_opaque=True, heeds_autocast=True)
 
     def __init__(
@@ -77,15 +76,18 @@ class _Function:
         kinds = {name: each.kind for name, each in self._signature.parameters.items()}
         self.names = [name for name, kind in kinds.items() if kind < _Kind.KEYWORD_ONLY]
         self._spare = next((name for name, kind in kinds.items() if kind == _Kind.VAR_KEYWORD), None)
-        python = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
-        self.build = Build(code_digest(function), digest("python"), digest(python))
-        self.about: Mapping[str, Any] = {"compiler": python}
+        self._source_digest = code_digest(function)
 
-    def device(self) -> Device:
-        return host_device()
+    @lazy
+    def build(self) -> Build:
+        return Build(self._source_digest, digest("python"), digest(_PYTHON))
 
-    def is_capturing(self) -> bool:
-        return is_torch_capturing()
+    @property
+    def about(self) -> Mapping[str, Any]:
+        return {"compiler": _PYTHON}
+
+    def place(self) -> Place:
+        return HostWithTorch()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if given := [name for name in kwargs if name in self._tuned]:
@@ -127,25 +129,28 @@ class _Function:
         casts = autocast_dtypes() if tensors else ()
         modes = {AUTOCAST: " ".join(map(":".join, casts))} if casts else {}
         return Call(
-            args, kwargs, named, arrays, outputs, self._outputs or (), tuple(arrays), launching, modes=modes
+            args,
+            kwargs,
+            named,
+            arrays,
+            outputs,
+            self._outputs or (),
+            tuple(arrays),
+            accelerator or self.place(),
+            launching=launching,
+            modes=modes,
         )
 
-    def variant_name(self, config: Config, call: Call, problem: Problem) -> Hashable:
+    def variant_name(self, config: Config, call: Call) -> Hashable:
         return tuple((name, id(value)) for name, value in config.items())  # The variant keeps them alive.
 
-    def variant(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> _Configured:
+    def variant(self, config: Config, call: Call, shelf: Shelf) -> _Configured:
         return _Configured(functools.partial(self._function, **config))
 
-    def is_at_hand(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> bool:
-        return True
-
-    def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
-        return ()
-
-    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         return PythonGate(self.names, watch, miss)
 
-    def probes(self) -> Probes:
+    def device_probes(self) -> Probes:
         from tunewell.backends.c.support import cpu_probes
 
         return cpu_probes()

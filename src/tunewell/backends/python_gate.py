@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from tunewell.backends.protocol import Call, Miss, Variant, Watch
+from tunewell.backends.protocol import OnMiss, Variant, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, ReaderFor, WarmKeys
+from tunewell.core.call import Call
 from tunewell.core.pytorch import untraced
 
 
@@ -17,7 +18,7 @@ class PythonGate:
         self,
         names: Sequence[str],
         watch: Watch,
-        miss: Miss,
+        miss: OnMiss,
         reader_for: ReaderFor | None = None,
         launcher: Callable[[Variant], Callable[..., Any]] = lambda variant: variant.launcher(),
     ) -> None:

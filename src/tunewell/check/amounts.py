@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tunewell.backends.protocol import Call
 from tunewell.check.cases import Case, Cases
 from tunewell.check.closeness import Limits
 from tunewell.check.values import are_equal, dtype_of, on_host, values_of
+from tunewell.core.call import Call
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

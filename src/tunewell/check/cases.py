@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.backends.protocol import Call
 from tunewell.check import seeding
 from tunewell.check.closeness import Numbers
 from tunewell.check.conditions import condition, state_of
@@ -17,6 +16,7 @@ from tunewell.check.expected import Expected
 from tunewell.check.seeding import Fill
 from tunewell.check.standard import Standard
 from tunewell.check.values import dtype_of, is_constant, is_float
+from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.state import lazy
 from tunewell.measure.bench import memory_errors

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.backends.protocol import Call
 from tunewell.check import seeding
 from tunewell.check.cases import Case, Cases
 from tunewell.check.values import dtype_of, is_constant, on_host, sample_of
+from tunewell.core.call import Call
 from tunewell.measure.sandbox import Held
 
 _MOST_SIGNED_BYTES = 4 << 20  # Larger inputs are not copied just to give them both signs.

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tunewell.backends.protocol import Call
 from tunewell.check import seeding
 from tunewell.check.callbacks import SMALL_INPUT, ask_check, ask_reference, is_fresh
 from tunewell.check.cases import RETURN, Case, Cases, Untelling
@@ -18,6 +17,7 @@ from tunewell.check.expected import Expected, Mismatch
 from tunewell.check.extras import extra_cases, with_accumulators_seeded
 from tunewell.check.standard import Standard
 from tunewell.check.values import dtype_of, is_constant, is_float
+from tunewell.core.call import Call
 from tunewell.measure.bench import Bench, memory_errors
 from tunewell.measure.executors import Candidate
 from tunewell.measure.isolation import DeviceSpoilt, Failed

@@ -13,7 +13,6 @@ from tunewell.backends.c.header import Winner, header
 from tunewell.backends.gpu.exporting import completed
 from tunewell.backends.gpu.program import GpuProgram
 from tunewell.backends.gpu.protocol import NoDevice
-from tunewell.backends.protocol import Compiled
 from tunewell.catalog.layers import Catalog
 from tunewell.cli.common import KernelArgument, say, tell
 from tunewell.cli.decisions import by_problem
@@ -60,7 +59,7 @@ def export(
     if output.exists() and output.suffix.lower() not in _HEADER_SUFFIXES:
         raise Error(f"{output} exists and is not a header, so it is left alone. Name a .h file with -o.")
     declaration = load_kernel(kernel)._declaration
-    if not any(isinstance(each.program, Compiled) for each in declaration.members):
+    if not any(each.program.has_binaries for each in declaration.members):
         raise Error(
             f"{declaration.name} is not a compiled kernel, so it has no macros. See `tunewell show --json`."
         )
@@ -116,7 +115,7 @@ def _chosen_device(
     stored = {each.device: part for each in decisions if (part := device_of_key(each.device))}
     matching = {key: part for key, part in stored.items() if label is None or label_names(label, key)}
     with contextlib.suppress(NoDevice):
-        if (here := declaration.members[0].program.device()).key in matching:
+        if (here := declaration.members[0].program.place().device).key in matching:
             return here.key, here
     if len(matching) == 1:
         return matching.popitem()
@@ -138,7 +137,7 @@ def _winner(request: Request) -> Winner | None:
     lookup = Lookup(request)
     for offer, point in Chooser(request, lookup).valid(rungs.stored(lookup, lookup.catalog.layers)):
         member, config = request.member(request.domain.config(point))
-        if not isinstance(program := member.program, Compiled):
+        if not (program := member.program).has_binaries:
             tell(f"warning: {request} is left out, since its winner, {member.name}, is not compiled.")
             break
         solver = member.name if request.declaration.has_rivals else None

@@ -109,6 +109,19 @@ class HostArray(Array):
         return self.view.astype(np.float32) if self.is_float and self.view.dtype.kind == "V" else self.view
 
 
+def overlapping(extents: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """The positions of these (low, high), in groups that overlap, each from the lowest."""
+    groups: list[list[int]] = []
+    end = 0
+    for position in sorted(range(len(extents)), key=extents.__getitem__):
+        low, high = extents[position]
+        if not groups or low >= end:
+            groups.append([])
+        groups[-1].append(position)
+        end = max(end, high)
+    return groups
+
+
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> str:
     """`C`, `F`, or the axes from the longest stride to the shortest, such as `0-2-3-1`."""
     axes = [axis for axis, length in enumerate(shape) if length > 1]

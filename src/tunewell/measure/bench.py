@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from tunewell.backends.protocol import Call
+from tunewell.core.call import Call
 from tunewell.core.records import is_valid_time
 from tunewell.measure.crashes import CrashLog
 from tunewell.measure.executors import Candidate, Executor, InCaller, InWorker, Ran, is_out_of_memory

@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from typing import Any, NamedTuple, Protocol
 
-from tunewell.backends.protocol import Call
 from tunewell.core.arrays import DEEPEST, SCALARS, fields_of, is_stateless, items_of
+from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError
 
 PAGE = 4096

@@ -20,10 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.backends.gpu.arrays import GpuCall, Mirror, mirrors
-from tunewell.backends.gpu.pieces import overlapping
-from tunewell.backends.protocol import Call
-from tunewell.core.arrays import HostArray, array_of, is_tensor
+from tunewell.backends.gpu.arrays import Mirror, mirrors
+from tunewell.core.arrays import HostArray, array_of, is_tensor, overlapping
+from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError
 from tunewell.measure.sandbox import GUARD, NO_SHIFTS, PAGE, Arguments, Copier, Held, Shifts
 
@@ -58,7 +57,7 @@ class Stage:
         self._arrays: dict[int, HostArray] = mirrors(call.arrays.values())
         self._mirrors = [each for each in self._arrays.values() if isinstance(each, Mirror)]
         # Where a Python function is among the rivals, it must run on the device too.
-        self._always_uploads = bool(self._mirrors) and not isinstance(call, GpuCall)
+        self._always_uploads = bool(self._mirrors) and not call.is_for_worker
         self._files = contextlib.ExitStack()
         self.files: list[int] = []
         self._needs_rebuilding = self._always_uploads

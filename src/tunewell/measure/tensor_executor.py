@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tunewell.backends.launching import Launching, Trial
+from tunewell.core.call import Launching, TrialRun
 from tunewell.core.errors import BuildError
 from tunewell.measure.executors import Candidate, InCaller, Ran, clock, is_out_of_memory
 from tunewell.measure.isolation import DeviceSpoilt, Failed
@@ -45,7 +45,7 @@ class OnTensors(InCaller):
             self._wait()
             return Ran(clock() - start, result, arguments, functools.partial(self._finish, trial, seconds))
 
-    def _finish(self, trial: Trial, seconds: float) -> None:
+    def _finish(self, trial: TrialRun, seconds: float) -> None:
         with self._guarded(seconds):
             trial.finish()
 
@@ -63,7 +63,7 @@ class OnTensors(InCaller):
         super().close()
         self._flushed = None
 
-    def _trial(self, candidate: Candidate, arguments: Arguments) -> Trial:
+    def _trial(self, candidate: Candidate, arguments: Arguments) -> TrialRun:
         return self._launching.trial(candidate.variant, arguments.args, arguments.kwargs)
 
     def _trials(self, candidate: Candidate, fresh: Iterator[Arguments]) -> Iterator[Callable[[], Any]]:
@@ -78,7 +78,7 @@ class OnTensors(InCaller):
         interface = self._gpu.interface
         if self._flushed is None:
             size = max(_FLUSHED_BYTES, 2 * getattr(self._gpu.properties, "L2_cache_size", 0))
-            size = min(size, self._gpu.part.memory // 32)
+            size = min(size, self._gpu.device.memory // 32)
             self._flushed = torch.empty(size // 4, dtype=torch.int32, device=self._gpu.place)
         if (now := time.monotonic()) - self._timed_at > _IDLE_SECONDS:  # Its clock has dropped meanwhile.
             while time.monotonic() - now < _WAKING_SECONDS:

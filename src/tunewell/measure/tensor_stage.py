@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tunewell.backends.protocol import Call
 from tunewell.core.arrays import base_tensor, like_tensor
+from tunewell.core.call import Call
 from tunewell.measure.sandbox import GUARD, NO_SHIFTS, PAGE, Arguments, Copier, Held, Shifts
 
 _WIDEST_ELEMENT = 16

@@ -75,9 +75,9 @@ class _Jobs:
             each.refresh()
 
     def run(self, number: int) -> tuple[float, Any]:
-        runner, start = self._runners[number], time.perf_counter_ns()
+        runner = self._runners[number]
         result = runner.run()
-        return getattr(runner, "nanoseconds", time.perf_counter_ns() - start), result
+        return runner.nanoseconds, result
 
     def time(self, number: int, calls: int, warm_ups: int, spans: Sequence[tuple[int, int]]) -> float:
         work, start = self._mapped["work"][0], self._mapped["start"][0]

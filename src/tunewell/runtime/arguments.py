@@ -6,15 +6,14 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from tunewell.backends.protocol import Call
 from tunewell.core.arrays import HOST
 from tunewell.core.errors import Error, did_you_mean
-from tunewell.core.records import Config, Problem, canonical, describe
+from tunewell.core.records import Problem, canonical, describe
 from tunewell.runtime.request import Request
 from tunewell.runtime.tunable import Tunable
 
@@ -23,16 +22,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 class NeedsInputs(Error):
     """Arguments cannot be made up for this kernel."""
-
-
-@runtime_checkable
-class Replaying(Protocol):
-    """A program with arguments that are neither arrays nor scalars, such as a Triton kernel's grid."""
-
-    def record(self, call: Call, configs: Sequence[Config]) -> dict[str, Any]:
-        """JSON for a miss, by argument. An object with the field `replay` is later given to `replay`."""
-
-    def replay(self, name: str, recorded: Mapping[str, Any]) -> Any: ...
 
 
 def problem_names(kernel: Tunable) -> list[str]:
@@ -124,10 +113,10 @@ def device_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] | No
         may_use_gpu = any(
             isinstance(each, dict) and each.get("place", HOST) != HOST for each in layout.values()
         )
-    if may_use_gpu and not all(program.compiles for program in programs):
+    if may_use_gpu and not all(program.runs_in_worker for program in programs):
         with contextlib.suppress(Error):
             return request_for(kernel, problem, layout).device
-    return programs[0].device().key
+    return programs[0].place().device.key
 
 
 def with_tuples(problem: Problem) -> Problem:
@@ -139,7 +128,7 @@ def _made_up(kernel: Tunable, name: str, layout: Any) -> Any:
         return float(layout) if layout in ("inf", "-inf", "nan") else layout
     program, dtype = kernel._declaration.members[0].program, str(layout.get("dtype"))
     try:
-        if "replay" in layout and isinstance(program, Replaying):
+        if "replay" in layout and program.has_replay:
             return program.replay(name, layout)
         if "float" in dtype or "complex" in dtype:
             return _float_array(layout)

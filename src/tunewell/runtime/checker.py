@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Call, Variant
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Variant
 from tunewell.check.evidence import Evidence, Finding, Verdict, array_in, evidence_in, verdict
 from tunewell.check.kinds import ALIGNMENT, Sizes
 from tunewell.core.arrays import HOST, is_tensor
+from tunewell.core.call import Call
 from tunewell.core.domain import Point
 from tunewell.core.errors import Error, TuningError, warn_once
 from tunewell.core.records import NO_PROBLEM, Measurement, canonical, describe, latest, plain
@@ -70,7 +71,7 @@ class Checker(contextlib.ExitStack):
         config = request.domain.config(point)
         member, is_default = request.member(config)[0], point == request.default
         if (is_default and standard.against == "default" and not standard.is_lenient) or (
-            standard.check is False and not member.program.compiles
+            standard.check is False and not member.program.runs_in_worker
         ):
             return self.trust(basis=(point, "needs none"))
         scope, sizes = request.scope(member, variant), request.sizes_to_check(member)

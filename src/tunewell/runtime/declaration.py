@@ -186,8 +186,8 @@ class Declaration:
     def compiled(self) -> bool | dict[str, list[str]]:
         """What `tunewell bundle` needs to find a config's binary."""
         if not self.has_rivals:
-            return self.members[0].program.compiles
-        return {each.name: list(each.program.build) for each in self.members if each.program.compiles}
+            return self.members[0].program.has_binaries
+        return {each.name: list(each.program.build) for each in self.members if each.program.has_binaries}
 
 
 def require_name(name: object) -> str:

@@ -22,7 +22,7 @@ def warn_of_idle_hints(request: Request, trials: Trials) -> None:
     }
     for member in request.calls:
         hints = [name for name, each in member.outline.parameters.items() if each.hint]
-        for name in hints if member.program.compiles else ():
+        for name in hints if member.program.has_binaries else ():
             if values := _idle_values(request, member, name, binaries):
                 warn_once(
                     ("idle hint", member.name, name),

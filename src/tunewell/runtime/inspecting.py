@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tunewell.backends.protocol import Compiled, Listing
+from tunewell.backends.protocol import CompilerOutput
 from tunewell.core.errors import BuildError, Error, Starved, did_you_mean
 from tunewell.core.options import current_options
 from tunewell.core.records import Problem, describe
@@ -36,7 +36,7 @@ def inspect(
 
     member, own = config_of(declaration, config)
     actual = _actual(declaration, problem)
-    if not isinstance(program := member.program, Compiled):
+    if not (program := member.program).has_binaries:
         raise Error(
             f"{member.name} is not compiled by tunewell, so it has no assembly to inspect. Only C, CUDA, HIP "
             "and OpenCL sources have."
@@ -77,7 +77,7 @@ def inspect(
     )
 
 
-def _output(listing: Listing, seconds: float) -> Output:
+def _output(listing: CompilerOutput, seconds: float) -> Output:
     from tunewell.toolchain.assembly.driver_binary import code_in
     from tunewell.toolchain.assembly.output import Output
 

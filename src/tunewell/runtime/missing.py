@@ -13,7 +13,6 @@ from tunewell.catalog.misses import Miss, note_miss
 from tunewell.core.errors import BuildError, Error, NotTuned
 from tunewell.core.records import canonical
 from tunewell.core.state import count
-from tunewell.runtime.arguments import Replaying
 from tunewell.runtime.choosing import with_bundles_in_mind
 from tunewell.runtime.lookup import Lookup
 from tunewell.runtime.problem import layout_of
@@ -40,7 +39,7 @@ def _arguments(request: Request) -> dict[str, Any]:
     layout, program = layout_of(request.call, request.recordable), request.program
     for name, array in request.call.arrays.items():
         layout[name]["place"] = array.place.partition(":")[0]
-    if hasattr(program, "record") and isinstance(program, Replaying):  # The first test is much the quicker.
+    if program.has_replay:
         # It runs the user's code for configs that the call does not use, which must not fail the call.
         with contextlib.suppress(Exception):
             points = request.domain.listing(_MOST_CONFIGS_RECORDED) or [request.default]

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.backends.protocol import Call
 from tunewell.core.arrays import SCALARS, arrays_in, full_order_of, is_tensor
+from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.records import Problem, plain
 

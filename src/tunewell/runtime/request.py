@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.backends.protocol import Call, Probes, Variant
+from tunewell.backends.protocol import Probes, Variant
 from tunewell.check.kinds import ALIGNMENT, Situation, Sizes, situation_of
+from tunewell.core.call import Call, merged
 from tunewell.core.domain import SOLVER, Domain, Narrowed, Point, Rivals, domain_of
 from tunewell.core.errors import ArgumentError, Error, TuningError, did_you_mean
 from tunewell.core.options import current_options
@@ -34,7 +35,10 @@ class Request:
         self.declaration, self.name = declaration, declaration.name
         self.options = current_options(declaration.options)
         self.calls = _accepted(declaration, args, kwargs)
-        self.call = _as_one(self.calls, len(declaration.members))
+        self.call = next(iter(self.calls.values()))
+        if len(declaration.members) > 1:
+            by_name = {member.name: call for member, call in self.calls.items()}
+            self.call = merged(by_name, len(self.calls) == len(declaration.members))
         self.actual = declaration.keying.actual(self.call)
         self._settle()
         self._take_a_known_layout()
@@ -42,8 +46,7 @@ class Request:
     def _settle(self) -> None:
         self.problem = self.declaration.keying.bucketed(self.actual)
         self.program = next(iter(self.calls)).program
-        self.accelerator = self.call.launching.accelerator if self.call.launching else None
-        self.part = self.accelerator.part if self.accelerator else self.program.device()
+        self.part = self.call.place.device
         self.device = self.part.key
         self.read: set[str] = set()  # The names that constraints have looked at.
         self._read_to_launch: set[str] = set()
@@ -59,7 +62,7 @@ class Request:
     def _take_a_known_layout(self) -> None:
         """An array with an axis of 1 fits the order that its strides suggest, and the one without it."""
         layouts = self.declaration.keying.layouts(self.call)
-        if not layouts or any(member.program.compiles for member in self.declaration.members):
+        if not layouts or any(member.program.has_binaries for member in self.declaration.members):
             return
         choices = (dict(zip(layouts, each, strict=True)) for each in itertools.product(*layouts.values()))
         actuals = [with_orders(self.actual, each) for each in itertools.islice(choices, _MOST_LAYOUTS)]
@@ -73,26 +76,20 @@ class Request:
         self.problem = bucketed(self.actual)
 
     def is_capturing(self) -> bool:
-        return self.accelerator.is_capturing() if self.accelerator else self.program.is_capturing()
+        return self.call.place.is_capturing()
 
     def finish_earlier_work(self) -> None:
         """It may be waiting for another rank, which in turn must not wait for a claim of this one's."""
-        if self.accelerator:
-            self.accelerator.interface.synchronize(self.accelerator.place.index)
-        for call in self.calls.values():
-            if queue := getattr(call, "queue", None):  # A call of tw.CUDA, tw.HIP or tw.OpenCL
-                queue.finish_earlier_work()
+        self.call.place.synchronize()
 
     def timing(self, alone: bool = True) -> AbstractContextManager[None]:
         """Holds the device that this call runs on. A check that times nothing can share it with others."""
         from tunewell.core.device_lock import timing
 
-        return timing(
-            self.accelerator.identity if self.accelerator else getattr(self.program, "gpu", None), alone
-        )
+        return timing(self.call.place.lock_name, alone)
 
     def probes(self) -> Probes:
-        return Probes(0, _no_peaks) if self.accelerator else self.program.probes()
+        return self.program.probes(self.call)
 
     @lazy
     def catalog(self) -> Catalog:
@@ -151,14 +148,12 @@ class Request:
 
     def _domain(self, member: Member) -> Domain:
         call = self.calls[member]
-        whole = domain_of(
-            (call.launching and call.launching.outline) or member.outline, self.context, self.read
-        )
-        if (misfit := getattr(member.program, "misfit", None)) is None:
+        whole = domain_of(member.program.outline_for(call) or member.outline, self.context, self.read)
+        if not member.program.has_misfits:
             return whole
 
         def fits(config: Config) -> bool:
-            reason = misfit(config, call, self._read_to_launch)
+            reason = member.program.misfit(config, call, self._read_to_launch)
             self.read |= self._read_to_launch
             self._misfit = self._misfit or (f"With {describe(config)}: {reason}" if reason else "")
             return not reason
@@ -195,17 +190,21 @@ class Request:
     def variant(self, config: Config, shipped_first: bool = False) -> Variant:
         """Built, but not loaded into this process: it may not have been checked yet."""
         member, own = self.member(config)
-        return member.program.variant(own, self.calls[member], self.actual, self.catalog.shelf(shipped_first))
+        return member.program.variant(
+            own, self.calls[member]._replace(actual=self.actual), self.catalog.shelf(shipped_first)
+        )
 
     def is_at_hand(self, config: Config) -> bool:
         member, own = self.member(config)
-        return member.program.is_at_hand(own, self.calls[member], self.actual, self.catalog.shelf())
+        return member.program.is_at_hand(
+            own, self.calls[member]._replace(actual=self.actual), self.catalog.shelf()
+        )
 
     def runnable(self, config: Config, shipped_first: bool = False) -> Variant:
         """Loaded, and kept for later calls. Raises `BuildError` or `NoCompiler`."""
         member, own = self.member(config)
         name = (
-            member.program.variant_name(own, self.calls[member], self.actual),
+            member.program.variant_name(own, self.calls[member]._replace(actual=self.actual)),
             self.options.home,
             self.options.databases,
             shipped_first,
@@ -235,19 +234,19 @@ class ProblemOnly(Request):
         self.declaration, self.name = declaration, declaration.name
         self.options = current_options(declaration.options)
         scalars = {name: problem[name] for name in names if not isinstance(problem[name], list)}
-        self.call = Call((), {}, scalars, {}, (), (), ())
+        self.call = Call((), {}, scalars, {})
         self.calls = dict.fromkeys(declaration.members, self.call)
         self.actual = {
             name: tuple(value) if isinstance(value, list) else value for name, value in problem.items()
         }
         self._settle()
 
+    def _settle(self) -> None:
+        self.call = self.call._replace(place=self.declaration.members[0].program.place())
+        super()._settle()
+
     def _domain(self, member: Member) -> Domain:
         return domain_of(member.outline.reading_only(self.call.named), self.context, self.read)
-
-
-def _no_peaks(shelf: object) -> dict[str, Any]:
-    raise Error("The peaks of a GPU are measured only for tw.CUDA, tw.HIP and tw.OpenCL kernels.")
 
 
 def _accepted(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Member, Call]:
@@ -267,38 +266,3 @@ def _accepted(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str,
             )
         )
     return calls
-
-
-def _as_one(calls: dict[Member, Call], members: int) -> Call:
-    if members == 1:
-        return next(iter(calls.values()))
-    # A Python function's call keeps which arguments are keywords, and a compiled kernel does not mind.
-    first, *others = sorted(calls, key=lambda member: member.program.compiles)
-    call = calls[first]
-    for other in others:
-        if list(calls[other].named) != list(call.named):
-            raise Error(
-                f"The solvers of an Op must take the same arguments, but {first.name} takes "
-                f"{list(call.named)} and {other.name} takes {list(calls[other].named)}. Give them the same "
-                "names, in the same order."
-            )
-    outputs, declared, left_open = (
-        tuple(name for name in call.named if any(name in getattr(each, role) for each in calls.values()))
-        for role in ("outputs", "declared", "open")
-    )
-    # Where dtypes decide which solvers apply, they are part of the problem.
-    # A compiled GPU kernel knows how to copy a device's arrays for the worker.
-    copyable = {
-        name: array
-        for each in calls.values()
-        for name, array in each.arrays.items()
-        if hasattr(array, "queue")
-    }
-    return call._replace(
-        arrays=call.arrays | copyable,
-        outputs=outputs,
-        declared=declared,
-        accumulated={name for each in calls.values() for name in each.accumulated},
-        indices={name for each in calls.values() for name in each.indices},
-        open=left_open if len(calls) == members else tuple(call.arrays),
-    )

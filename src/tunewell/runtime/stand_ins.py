@@ -16,7 +16,7 @@ from tunewell.runtime.request import Request
 def request_for(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
     """Python functions can run under a transform, so they are tuned on the tensors inside its wrappers."""
     if any(map(is_transformed, _without_memory((*args, *kwargs.values())))) and not any(
-        member.program.compiles for member in declaration.members
+        member.program.runs_in_worker for member in declaration.members
     ):
         torch, plain = sys.modules["torch"], dict[int, Any]()  # A tensor that is passed twice stays one.
         args, kwargs = torch.utils._pytree.tree_map_only(

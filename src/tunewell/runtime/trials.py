@@ -57,9 +57,8 @@ class Trials(contextlib.ExitStack):
         self._request, self._shipped_first, self._is_search = request, shipped_first, is_search
         self._stores_results = is_search
         self._standard = request.declaration.standard
-        self.is_compiled = any(member.program.compiles for member in request.calls)
-        launching = request.call.launching
-        self.has_builds = self.is_compiled or bool(launching and launching.builds_ahead)
+        self.is_compiled = any(member.program.runs_in_worker for member in request.calls)
+        self.has_builds = any(member.program.builds_ahead for member in request.calls)
         self.at_once = min(host_device().units, _MOST_COMPILERS) if self.has_builds else 1
         self.run = os.urandom(8).hex()
         self.sizes = sizes_of(request.call, request.recordable)

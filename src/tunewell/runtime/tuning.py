@@ -129,7 +129,8 @@ class _Search:
                 earlier[point] = each
         # If nothing worked then, the check or the machine may have been mended since. But a crash on a GPU
         # ends the search of a kernel that runs in the caller, which must get past it.
-        if any(each.time_ms or (request.accelerator and each.status == "crash") for each in earlier.values()):
+        on_gpu_here = request.call.launching and request.call.launching.accelerator
+        if any(each.time_ms or (on_gpu_here and each.status == "crash") for each in earlier.values()):
             for point, each in earlier.items():
                 trials.results[point] = each
                 self._strategy.tell(point, each.time_ms)

@@ -186,7 +186,7 @@ class Launcher(Tunable):
         with contextlib.ExitStack() as stack:
             request = Request(self._declaration, args, kwargs)
             launch = launch_of(request.call)
-            if (gpu := request.accelerator) and not self._current_gpu and gpu.is_among_others:
+            if (gpu := launch.accelerator) and not self._current_gpu and gpu.is_among_others:
                 self._current_gpu = gpu.interface.current_device
             if len(launch.configs.all) == 1 and not tuner._is_narrowed:
                 return launch.configs.all[0], None

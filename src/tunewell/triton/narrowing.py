@@ -39,7 +39,7 @@ def _winners(tuner: Autotuner) -> list[Any]:
     catalog = Catalog(
         current_options(declaration.options), declaration.shipped["databases"], declaration.spellings
     )
-    device = declaration.members[0].program.device().key
+    device = declaration.members[0].program.place().device.key
     won = {
         id(configs.live(decision.config))
         for layer in catalog.layers

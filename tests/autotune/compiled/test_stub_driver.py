@@ -122,7 +122,7 @@ def test_warmup_passes_through_heuristics_on_either_side(driver):
 def test_without_a_gpu_a_kernel_still_names_a_device():
     if torch.cuda.is_available():
         pytest.skip("there is a GPU")
-    assert tuned(increment)._tunable._declaration.members[0].program.device().runtime == "cpu"
+    assert tuned(increment)._tunable._declaration.members[0].program.place().device.runtime == "cpu"
 
 
 def test_a_capture_is_served_and_not_remembered(driver, spent):

@@ -13,8 +13,8 @@ import numpy as np
 
 from tunewell.backends.c.prototype import Argument, Prototype
 from tunewell.backends.c.types import DOUBLE, CType, type_holding
-from tunewell.backends.protocol import Call
 from tunewell.core.arrays import Array, HostArray, array_of, is_tensor
+from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.expressions import Expression, scope_of
 from tunewell.core.pytorch import require_memory
@@ -65,6 +65,7 @@ class Binder:
             self._outputs,
             self._outputs,
             self._open,
+            is_for_worker=True,
             accumulated=self._accumulated,
         )
         first_of_alias: dict[str, str] = {}

@@ -9,8 +9,9 @@ import numpy as np
 from tunewell.backends.c.arguments import Binder
 from tunewell.backends.c.slots import ENTRY_SYMBOL
 from tunewell.backends.c.unit import entry_point
-from tunewell.backends.protocol import Call, Listing
+from tunewell.backends.protocol import CompilerOutput
 from tunewell.core.arrays import Array, array_of
+from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.records import Problem
 from tunewell.toolchain.assembly.functions import functions_in
@@ -44,10 +45,10 @@ def entry_for(entry: str, binder: Binder, problem: Problem, language: str) -> st
     except (TypeError, ValueError) as error:
         raise Error(f"A dtype of the problem cannot be read ({error}). Write it as 'float32'.") from None
     described: dict[str, Array] = {name: array for name, array in arrays.items() if array is not None}
-    return entry_point(entry, binder, Call((), {}, {}, described, (), (), tuple(names)), language)
+    return entry_point(entry, binder, Call((), {}, {}, described, open=tuple(names)), language)
 
 
-def listing_of(assembly: str, log: str) -> Listing:
+def listing_of(assembly: str, log: str) -> CompilerOutput:
     """Without the entry point, which is not the user's code."""
     if "# GNU C" in assembly or "// GNU C" in assembly:
         assembly = re.sub(_GCC_SPILL, _as_clang_says_it, assembly)
@@ -56,10 +57,10 @@ def listing_of(assembly: str, log: str) -> Listing:
     wrapper = next((symbol for symbol in functions if symbol.endswith(ENTRY_SYMBOL)), "")
     kernels = [each for each in functions[wrapper].mentioned if each in functions] if wrapper else []
     if not kernels:
-        return Listing(assembly, wrapper, log)
+        return CompilerOutput(assembly, wrapper, log)
     ending = rf"(?:^\s*(?:\.size\s+{wrapper}\b|\.cfi_endproc|\.LFE\d+:|\W+-- End function)[^\n]*\n)+"
     own = rf"(?ms)^{wrapper}:.*?{ending}|^[^\n]*\b{wrapper}\b[^\n]*\n"
-    return Listing(re.sub(own, "", assembly), kernels[-1], log)
+    return CompilerOutput(re.sub(own, "", assembly), kernels[-1], log)
 
 
 def _as_clang_says_it(spill: re.Match[str]) -> str:

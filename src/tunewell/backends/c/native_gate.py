@@ -13,9 +13,10 @@ import numpy as np
 from tunewell.backends.c.arguments import Binder
 from tunewell.backends.c.prototype import Argument
 from tunewell.backends.c.slots import RESULTS, Entry
-from tunewell.backends.protocol import Call, Miss, Watch
+from tunewell.backends.protocol import OnMiss, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, number_reader
 from tunewell.core.arrays import is_tensor
+from tunewell.core.call import Call
 from tunewell.core.options import SCOPE
 from tunewell.core.pytorch import untraced
 from tunewell.core.state import once
@@ -29,7 +30,7 @@ _PYTHON = ctypes.py_object
 class NativeGate:
     """A key ends with the values that only `sizes` reads. A new one of those needs no new answer."""
 
-    def __init__(self, launcher: ctypes.CDLL, binder: Binder, watch: Watch, miss: Miss) -> None:
+    def __init__(self, launcher: ctypes.CDLL, binder: Binder, watch: Watch, miss: OnMiss) -> None:
         self._binder, self._miss, self._launcher = binder, miss, launcher
         self._table: dict[bytes, bytes] = {}
         self._answers: dict[bytes, tuple[int, int]] = {}  # By the first part of a key.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from tunewell.backends.c.text import Text
 from tunewell.backends.c.types import CType
 from tunewell.backends.c.unit import entry_point, macros, result_type
 from tunewell.backends.protocol import (
-    Call,
+    CompilerOutput,
     Gate,
-    Listing,
-    Miss,
+    OnMiss,
     Probes,
+    Program,
     Recipe,
     Refused,
     Remote,
@@ -35,7 +36,7 @@ from tunewell.backends.protocol import (
 )
 from tunewell.backends.python_gate import PythonGate
 from tunewell.backends.warm_keys import layouts_are_known
-from tunewell.core.device import Device, host_device
+from tunewell.core.call import Call, Host, Place
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, BuildError, Error
 from tunewell.core.records import Build, Config, Problem, canonical, digest, plain
@@ -50,8 +51,8 @@ if TYPE_CHECKING:
 _WIDEST_VECTOR = 64  # bytes
 
 
-class CProgram:
-    compiles = True
+class CProgram(Program):
+    runs_in_worker = has_binaries = True
 
     def __init__(
         self, source: C, text: Text, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]
@@ -67,7 +68,6 @@ class CProgram:
         self.binder = Binder(kernel, prototype, source._sizes, key, text.bare_texts)
         self.sensitivity = Sensitivity(_WIDEST_VECTOR, reads_problem=source._constants is not None)
         self.names = self.binder.names
-        self.bind = self.binder.bind
         self._source_digest = digest(canonical(self._reading.parts))
 
     def _syntax_error(self) -> str:
@@ -96,21 +96,31 @@ class CProgram:
         tools = {"compiler": compiler.label, "target": self.text.target.label} if compiler.found else {}
         return {name: part for name, part in self._reading.parts.items() if part} | tools
 
-    def device(self) -> Device:
-        return host_device()
+    def place(self) -> Place:
+        return Host()
 
-    def is_capturing(self) -> bool:
-        return False
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return self.binder.bind(args, kwargs)
 
-    def variant_name(self, config: Config, call: Call, problem: Problem) -> str:
-        return self._name(self._reading.defines(config, problem), call)
+    def linked_files(self) -> Sequence[str]:
+        flags = self.text.flags
+        patterns = [
+            (Path(folder), f"lib{name}.*") for folder in flags.values("-L") for name in flags.values("-l")
+        ]
+        return [
+            *flags.values(""),
+            *(str(each) for folder, pattern in patterns for each in folder.glob(pattern)),
+        ]
+
+    def variant_name(self, config: Config, call: Call) -> str:
+        return self._name(self._reading.defines(config, call.actual), call)
 
     def _name(self, defines: list[str], call: Call) -> str:
         """What a bundle knows a binary by: the same on every machine, with or without a compiler."""
         return digest(self._source_digest, *defines, *(call.arrays[each].dtype for each in call.open))
 
-    def variant(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> _Compiled:
-        defines = self._reading.defines(config, problem)
+    def variant(self, config: Config, call: Call, shelf: Shelf) -> CVariant:
+        defines = self._reading.defines(config, call.actual)
         name, entry = (
             self._name(defines, call),
             entry_point(self._reading.entry, self.binder, call, self.text.language),
@@ -118,16 +128,16 @@ class CProgram:
         result = result_type(self.binder, call)
         if (shelf.shipped_first or not self.text.compiler.found) and (binary := shelf.shipped(name)):
             count("binary_hits")
-            return _Compiled(self, name, binary.image, result, is_shipped=True)
+            return CVariant(self, name, binary.image, result, is_shipped=True)
         try:
             binary = self._built(defines, entry, {"variant": name, "config": plain(config)}, shelf)
         except BuildError as error:
             self._blame_dtypes(call, str(error))
             raise
-        return _Compiled(self, name, binary.image, result, is_shipped=False)
+        return CVariant(self, name, binary.image, result, is_shipped=False)
 
-    def is_at_hand(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> bool:
-        return self.text.compiler.found or shelf.shipped(self.variant_name(config, call, problem)) is not None
+    def is_at_hand(self, config: Config, call: Call, shelf: Shelf) -> bool:
+        return self.text.compiler.found or shelf.shipped(self.variant_name(config, call)) is not None
 
     def _blame_dtypes(self, call: Call, complaint: str) -> None:
         """Where only the compiler knows a pointer's type, it is the one that finds a wrong dtype."""
@@ -142,7 +152,7 @@ class CProgram:
                 f"A dtype does not fit {self._kernel}: {given}. Convert it. The compiler says:\n{complaint}"
             ) from None
 
-    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Listing:
+    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> CompilerOutput:
         from tunewell.backends.c.listing import entry_for, left_open, listing_of
 
         text = self.text
@@ -206,7 +216,7 @@ class CProgram:
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         return [functools.partial(support_binary, name, self.text.compiler, shelf) for name in SUPPORT_FILES]
 
-    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         if layouts_are_known() and (launcher := support_binary("launcher.c", self.text.compiler, shelf)):
             try:
                 return NativeGate(load_library(launcher.image), self.binder, watch, miss)
@@ -214,11 +224,11 @@ class CProgram:
                 pass
         return PythonGate(self.names, watch, miss)
 
-    def probes(self) -> Probes:
+    def device_probes(self) -> Probes:
         return cpu_probes()
 
 
-class _Compiled:
+class CVariant:
     def __init__(self, program: CProgram, name: str, image: bytes, result: CType, is_shipped: bool) -> None:
         self._program, self._name, self._type = program, name, result
         self.identity, self.is_shipped = image, is_shipped

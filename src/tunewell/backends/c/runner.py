@@ -16,9 +16,13 @@ class Runner:
         self._entry = Entry(details["image"], details["result"])
         self._slots = packed(arguments)
         self._stopwatch = load_library(details["stopwatch"]).tunewell_time if details["stopwatch"] else None
+        self.nanoseconds = 0.0
 
     def run(self) -> Any:
-        return self._entry(self._slots)
+        start = time.perf_counter_ns()
+        result = self._entry(self._slots)
+        self.nanoseconds = time.perf_counter_ns() - start
+        return result
 
     def time(self, calls: int, restores: Sequence[tuple[int, int, int]]) -> float:
         """Nanoseconds for one call, over `calls` of them. Each follows the copies (to, from, bytes)."""

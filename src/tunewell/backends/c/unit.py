@@ -12,7 +12,7 @@ from tunewell.backends.c.arguments import Binder
 from tunewell.backends.c.prototype import Argument
 from tunewell.backends.c.slots import ENTRY_SYMBOL
 from tunewell.backends.c.types import DOUBLE, VOID, CType
-from tunewell.backends.protocol import Call
+from tunewell.core.call import Call
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import Error
 from tunewell.core.records import plain

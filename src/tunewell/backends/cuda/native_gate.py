@@ -17,8 +17,9 @@ from tunewell.backends.cuda.symbols import filling_launch
 from tunewell.backends.gpu.arrays import DeviceArray
 from tunewell.backends.gpu.gate import GpuGate
 from tunewell.backends.gpu.protocol import Geometry
-from tunewell.backends.protocol import Call, Gate, Miss, Watch
+from tunewell.backends.protocol import Gate, OnMiss, Watch
 from tunewell.backends.warm_keys import MOST_ENTRIES, layouts_are_known, number_reader
+from tunewell.core.call import Call
 from tunewell.core.errors import BuildError
 from tunewell.core.options import SCOPE
 from tunewell.toolchain.binaries import Shelf
@@ -31,7 +32,7 @@ _MOST_ARGUMENTS = 64
 _PYTHON = ctypes.py_object
 
 
-def native_gate(program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> Gate | None:
+def native_gate(program: GpuProgram, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
     """None where the launcher cannot be had."""
     if len(program.names) > _MOST_ARGUMENTS or not layouts_are_known():
         return None
@@ -43,7 +44,7 @@ def native_gate(program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> 
 
 
 class NativeGate:
-    def __init__(self, launcher: ctypes.CDLL, program: GpuProgram, watch: Watch, miss: Miss) -> None:
+    def __init__(self, launcher: ctypes.CDLL, program: GpuProgram, watch: Watch, miss: OnMiss) -> None:
         self._binder, self._slower = program.binder, GpuGate(program, watch, miss)
         self._names, self._fillers = tuple(program.names), set(program.binder.symbols.values())
         arguments = {each.name: each for each in program.binder.prototype.arguments}

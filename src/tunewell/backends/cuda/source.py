@@ -11,7 +11,7 @@ from tunewell.core.errors import Error
 if TYPE_CHECKING:
     from tunewell.backends.cuda.driver import Driver
     from tunewell.backends.gpu.program import GpuProgram
-    from tunewell.backends.protocol import Gate, Miss, Watch
+    from tunewell.backends.protocol import Gate, OnMiss, Watch
     from tunewell.toolchain.binaries import Shelf
     from tunewell.toolchain.gpu.protocol import GpuCompiler
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class StreamSource(GpuSource):
     """What `tw.CUDA` and `tw.HIP` share."""
 
-    def _gate(self, program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> Gate | None:
+    def _gate(self, program: GpuProgram, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
         from tunewell.backends.cuda.native_gate import native_gate
 
         return native_gate(program, watch, miss, shelf)

@@ -9,7 +9,7 @@ from tunewell.backends.cuda.libraries import NUMPY, Library, getter
 from tunewell.backends.gpu.arrays import DeviceArray
 from tunewell.backends.gpu.functions import symbol_filler
 from tunewell.backends.gpu.protocol import POINTER
-from tunewell.backends.protocol import Call
+from tunewell.core.call import Call
 from tunewell.core.pytorch import untraced
 
 if TYPE_CHECKING:

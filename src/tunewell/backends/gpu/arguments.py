@@ -12,10 +12,10 @@ from tunewell.backends.c.arguments import Binder
 from tunewell.backends.c.prototype import Argument, Prototype
 from tunewell.backends.c.reading import Reading
 from tunewell.backends.c.types import VOID
-from tunewell.backends.gpu.arrays import DeviceArray, GpuCall
+from tunewell.backends.gpu.arrays import DeviceArray, GpuPlace
 from tunewell.backends.gpu.protocol import LOCAL, POINTER
-from tunewell.backends.protocol import Call
 from tunewell.core.arrays import Array
+from tunewell.core.call import Call
 from tunewell.core.errors import BuildError, Error, did_you_mean
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class GpuBinder(Binder):
         self.sized = set(source._sizes)
         self._takes_queue = source._dialect == "opencl" and QUEUE not in self.names
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GpuCall:
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         kwargs = dict(kwargs)
         given = kwargs.pop(QUEUE, None) if self._takes_queue else None
         positional = dict(zip(self.by_position, args, strict=False))
@@ -77,13 +77,12 @@ class GpuBinder(Binder):
                 args=tuple(value for name, value in call.named.items() if name not in self._keywords),
                 kwargs={name: value for name, value in call.named.items() if name in self._keywords},
             )
-        bound = GpuCall(*call)
         on_device = [each for each in call.arrays.values() if isinstance(each, DeviceArray)]
-        bound.driver = self._driver()
-        bound.queue = bound.driver.queue(on_device, given)
+        driver = self._driver()
+        queue = driver.queue(on_device, given)
         for array in on_device:
-            array.queue = bound.queue
-        return bound
+            array.queue = queue
+        return call._replace(place=GpuPlace(driver, queue))
 
     def codes(self, call: Call, defines: Sequence[str], is_tuned: Callable[[str], bool]) -> str:
         """A letter for each argument under one config's macros, which may settle the types left open."""

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tunewell.backends.gpu.pieces import ALIGNMENT, overlapping
+from tunewell.backends.gpu.pieces import ALIGNMENT
 from tunewell.backends.gpu.protocol import Driver, Queue
-from tunewell.backends.protocol import Call
-from tunewell.core.arrays import Array, HostArray, is_tensor
+from tunewell.core.arrays import Array, HostArray, is_tensor, overlapping
+from tunewell.core.call import Call
+from tunewell.core.device import Device
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -19,16 +20,34 @@ if TYPE_CHECKING:
 _ADDED_TO_NUMPY = 2
 
 
-class GpuCall(Call):
-    """A driver's current device and stream are those of a thread, so they are noted in the caller's."""
+class GpuPlace:
+    """A `Place`. A driver's current device and stream belong to a thread, so `bind` notes the caller's."""
 
-    driver: Driver
-    queue: Queue
+    def __init__(self, driver: Driver, queue: Queue | None = None) -> None:
+        self.driver, self._queue = driver, queue
+
+    @property
+    def queue(self) -> Queue:
+        return self._queue or self.driver.queue([])
+
+    @property
+    def device(self) -> Device:
+        return self.driver.device
+
+    @property
+    def lock_name(self) -> str | None:
+        return self.driver.gpu
+
+    def synchronize(self) -> None:
+        self.queue.finish_earlier_work()
+
+    def is_capturing(self) -> bool:
+        return self.driver.is_capturing()
 
 
-def on_gpu(call: Call) -> GpuCall:
-    assert isinstance(call, GpuCall)
-    return call
+def on_gpu(call: Call) -> GpuPlace:
+    assert isinstance(call.place, GpuPlace)
+    return call.place
 
 
 class DeviceArray(Array):

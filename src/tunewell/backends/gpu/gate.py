@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tunewell.backends.gpu.arguments import QUEUE
 from tunewell.backends.gpu.arrays import DeviceArray
-from tunewell.backends.protocol import Call, Miss, Watch
+from tunewell.backends.protocol import OnMiss, Watch
 from tunewell.backends.python_gate import PythonGate
+from tunewell.core.call import Call
 
 if TYPE_CHECKING:
     from tunewell.backends.gpu.program import GpuProgram
@@ -33,7 +34,7 @@ class _Missed:
 class GpuGate:
     """The geometry belongs to the key, which widens as `grid` and `block` are seen to read more."""
 
-    def __init__(self, program: GpuProgram, watch: Watch, miss: Miss) -> None:
+    def __init__(self, program: GpuProgram, watch: Watch, miss: OnMiss) -> None:
         self._program, self._watched = program, set(watch.exact)
 
         def missed(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

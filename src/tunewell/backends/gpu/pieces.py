@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tunewell.backends.gpu.protocol import Memory, Queue
+from tunewell.core.arrays import overlapping
 
 ALIGNMENT = 256
 
@@ -29,19 +30,6 @@ class Piece(NamedTuple):
                 memory, start + (address - self.span.address if size else 0), size
             )
         return pointers
-
-
-def overlapping(extents: Sequence[tuple[int, int]]) -> list[list[int]]:
-    """The positions of these (low, high), in groups that overlap, each from the lowest."""
-    groups: list[list[int]] = []
-    end = 0
-    for position in sorted(range(len(extents)), key=extents.__getitem__):
-        low, high = extents[position]
-        if not groups or low >= end:
-            groups.append([])
-        groups[-1].append(position)
-        end = max(end, high)
-    return groups
 
 
 def pieces(spans: Sequence[Span]) -> Iterator[Piece]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tunewell.backends.c.reading import Reading
 from tunewell.backends.c.templates import template_parameters
 from tunewell.backends.c.text import SourceText
 from tunewell.backends.gpu.arguments import GpuBinder
-from tunewell.backends.gpu.arrays import on_gpu
+from tunewell.backends.gpu.arrays import GpuPlace, on_gpu
 from tunewell.backends.gpu.building import Building, code_of
 from tunewell.backends.gpu.dialects import prelude, spelling_of
 from tunewell.backends.gpu.gate import GpuGate
@@ -19,16 +19,16 @@ from tunewell.backends.gpu.protocol import Code, Driver, Geometry
 from tunewell.backends.gpu.variant import GpuVariant
 from tunewell.backends.protocol import (
     ORDINARY_ALIGNMENT,
-    Call,
+    CompilerOutput,
     Gate,
-    Listing,
-    Miss,
+    OnMiss,
     Probes,
+    Program,
     Recipe,
     Sensitivity,
     Watch,
 )
-from tunewell.core.device import Device
+from tunewell.core.call import Call
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import BuildError, Error
 from tunewell.core.records import Build, Config, Problem, canonical, describe, digest, plain
@@ -39,8 +39,8 @@ if TYPE_CHECKING:
     from tunewell.backends.gpu.source import GpuSource
 
 
-class GpuProgram:
-    compiles = True
+class GpuProgram(Program):
+    runs_in_worker = has_binaries = has_misfits = True
 
     def __init__(
         self, source: GpuSource, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]
@@ -60,7 +60,7 @@ class GpuProgram:
             source, text, kernel, parameters, templated, dialect, prelude(dialect)
         )
         self.binder = GpuBinder(source, kernel, reading, text.bare_texts, key)
-        self.names, self.bind = self.binder.by_position, self.binder.bind
+        self.names = self.binder.by_position
         # The grid may be worked out from an array's shape.
         self.sensitivity = Sensitivity(ORDINARY_ALIGNMENT, True, reads_problem=source._constants is not None)
         self.extents = Extents(kernel, source._extents)
@@ -83,22 +83,17 @@ class GpuProgram:
         tools = {"compiler": compiler.found and compiler.label, "target": self._source._arch}
         return {name: part for name, part in (self._parts | tools).items() if part}
 
-    def device(self) -> Device:
-        return self.driver().device
+    def place(self) -> GpuPlace:
+        return GpuPlace(self.driver())
 
-    @property
-    def gpu(self) -> str | None:
-        return self.driver().gpu
-
-    def is_capturing(self) -> bool:
-        return self.driver().is_capturing()
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return self.binder.bind(args, kwargs)
 
     def geometry(self, config: Config, call: Call, read: set[str]) -> Geometry:
         """`read` gains the names that it depends on."""
         return self.extents.geometry({"device": on_gpu(call).driver.device, **call.named, **config}, read)
 
     def misfit(self, config: Config, call: Call, read: set[str]) -> str | None:
-        """Why the device cannot launch this config for this call."""
         return self._fault(self.geometry(config, call, read), on_gpu(call).driver)
 
     def refusal(self, config: Config, call: Call, geometry: Geometry) -> str | None:
@@ -115,20 +110,20 @@ class GpuProgram:
             )
         return excess(geometry, driver.limits)
 
-    def variant_name(self, config: Config, call: Call, problem: Problem) -> Hashable:
+    def variant_name(self, config: Config, call: Call) -> Hashable:
         geometry = self.geometry(config, call, set())
-        name = self._name(self._defines(config, problem), on_gpu(call).driver)
+        name = self._name(self._defines(config, call.actual), on_gpu(call).driver)
         # One that has been loaded is known to have room for its block, on its device.
         fit = geometry.block, geometry.shared, self.refusal(config, call, geometry), on_gpu(call).driver
         special = self._source._compiler_for(geometry)
         dtypes = (call.arrays[each].dtype for each in call.open)
         return name, canonical(plain(config)), fit, special.identity if special else "", *dtypes
 
-    def variant(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> GpuVariant:
+    def variant(self, config: Config, call: Call, shelf: Shelf) -> GpuVariant:
         geometry = self.geometry(config, call, set())
         if refusal := self.refusal(config, call, geometry):
             raise BuildError(refusal)
-        defines = self._defines(config, problem)
+        defines = self._defines(config, call.actual)
         name = self._name(defines, on_gpu(call).driver)
         codes = self.binder.codes(call, defines, self._parameters.__contains__)
         is_welcome = shelf.shipped_first or not self._building.compiler.found
@@ -142,10 +137,10 @@ class GpuProgram:
             binary = self._building.binary(defines, about, geometry, arch, shelf)
         return GpuVariant(self, config, name, code_of(binary), codes, call, geometry, shipped is not None)
 
-    def is_at_hand(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> bool:
+    def is_at_hand(self, config: Config, call: Call, shelf: Shelf) -> bool:
         if self._building.compiler.found:
             return True
-        return shelf.shipped(self._name(self._defines(config, problem), self.driver())) is not None
+        return shelf.shipped(self._name(self._defines(config, call.actual), self.driver())) is not None
 
     def _name(self, defines: Sequence[str], driver: Driver) -> str:
         """What a bundle knows a binary by: the same on every machine that can run it."""
@@ -172,24 +167,21 @@ class GpuProgram:
                     defines.append(f"{each.alias}={spelling}")
         return defines
 
-    def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
-        return ()
-
-    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         return self._source._gate(self, watch, miss, shelf) or GpuGate(self, watch, miss)
 
-    def probes(self) -> Probes:
+    def device_probes(self) -> Probes:
         from tunewell.backends.gpu.probes import gpu_probes
 
         return gpu_probes(self._source)
 
-    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Listing:
-        defines, arch = self._defines(config, problem), self._source._arch or self.device().arch
+    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> CompilerOutput:
+        defines, arch = self._defines(config, problem), self._source._arch or self.driver().device.arch
         code = self._building.shown(defines, arch, shelf)
         if code.assembly:
-            return Listing(code.assembly, code.entry, code.log)
+            return CompilerOutput(code.assembly, code.entry, code.log)
         function = self.driver().queue([]).load(Code(code.image, code.entry, {}), "")
-        return Listing("", code.entry, code.log, code.image, {"shared_memory": function.static_shared})
+        return CompilerOutput("", code.entry, code.log, code.image, {"shared_memory": function.static_shared})
 
     def recipe(self, config: Config, problem: Problem) -> Recipe:
         defines = self._with_types(self._reading.defines(config, problem), problem)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunewell.backends.c.source import Constants, TextSource
-from tunewell.backends.protocol import Gate, Miss, Program, Watch
+from tunewell.backends.protocol import Gate, OnMiss, Program, Watch
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import Error
 
@@ -94,7 +94,7 @@ class GpuSource(TextSource):
         """The part of a binary that is equal for configs which need timing only once."""
         return image
 
-    def _gate(self, program: GpuProgram, watch: Watch, miss: Miss, shelf: Shelf) -> Gate | None:
+    def _gate(self, program: GpuProgram, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
         """A warm path that is quicker than the shared one."""
         return None
 

@@ -19,7 +19,8 @@ from tunewell.backends.gpu.protocol import (
     Queue,
 )
 from tunewell.backends.gpu.transfers import bytes_of, pointers_to
-from tunewell.backends.protocol import Call, Refused, Remote, Watch
+from tunewell.backends.protocol import Refused, Remote, Watch
+from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, BuildError, Error, Starved
 from tunewell.core.records import Config, digest
 from tunewell.core.state import ForkSafeLock
@@ -104,7 +105,7 @@ class GpuVariant:
                 call = self._binder.bind(args, kwargs)
             except ArgumentError:
                 return refused(args, kwargs)
-            if call.driver is not self.driver or self._program.misfit(self._config, call, set()):
+            if on_gpu(call).driver is not self.driver or self._program.misfit(self._config, call, set()):
                 return refused(args, kwargs)
             if key is not None:
                 gate.remember(key, self, call)

@@ -17,11 +17,11 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.accelerator import Accelerator
-from tunewell.backends.launching import Launching, Trial
-from tunewell.backends.protocol import Call, Refused, Variant
+from tunewell.backends.protocol import Refused, Variant
 from tunewell.backends.triton.configs import Configs
 from tunewell.backends.triton.replay import grid_of
 from tunewell.core.arrays import base_tensor, is_tensor
+from tunewell.core.call import Call, Launching, TrialRun
 from tunewell.core.errors import BuildError, Starved
 from tunewell.core.state import count
 from tunewell.toolchain.triton_faults import believed, is_passing
@@ -55,11 +55,10 @@ class Launch(Launching):
     ) -> None:
         super().__init__(gpu)
         self._kernel, self.keywords, self.configs, self._hooks = kernel, keywords, configs, hooks
-        self.outline, self.builds_ahead = configs.outline, gpu is not None
         self.timer = self._time if hooks.do_bench else None
         self.timings: dict[int, Any] = {}  # What `do_bench` answered, by the identity of the config.
 
-    def trial(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trial:
+    def trial(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TrialRun:
         variant.launcher()
         config, hooks, run = _config_of(variant), self._hooks, self._kernel.run
         keywords = {**kwargs, **self.keywords, **config.all_kwargs()}
@@ -81,7 +80,9 @@ class Launch(Launching):
                 raise
 
         return (
-            Trial(once, functools.partial(hooks.after, named, exception=None)) if hooks.after else Trial(once)
+            TrialRun(once, functools.partial(hooks.after, named, exception=None))
+            if hooks.after
+            else TrialRun(once)
         )
 
     def programs(self, variant: Variant, call: Call) -> int | None:
@@ -93,9 +94,9 @@ class Launch(Launching):
         # The interpreter meets a `static_assert` only when it runs.
         return "compile_error" if isinstance(error, CompilationError | PTXASError) else "launch_error"
 
-    def variant(self, config: Any, call: Call) -> Compiled:
+    def variant(self, config: Any, call: Call) -> TritonVariant:
         if (gpu := self.accelerator) is None:
-            return Compiled(self._kernel, config, None)
+            return TritonVariant(self._kernel, config, None)
         started = time.time()
         try:
             with gpu.interface.device(gpu.place.index):  # Another thread starts on the first GPU.
@@ -108,7 +109,7 @@ class Launch(Launching):
             files = get_cache_manager(binary.hash).get_group(f"{binary.src.name[:150]}.json")
             if max(map(os.path.getmtime, files.values())) >= started - 0.01:
                 count("compiles")
-        return Compiled(self._kernel, config, binary, gpu)
+        return TritonVariant(self._kernel, config, binary, gpu)
 
     def _as_hooked(self, config: Any, call: Call) -> tuple[list[Any], dict[str, Any]]:
         """A config's hook may set a descriptor's block shape, which the binary is made for."""
@@ -134,7 +135,7 @@ class Launch(Launching):
         return float(median) if isinstance(median, numbers.Real) or is_tensor(median) else math.nan
 
 
-class Compiled:
+class TritonVariant:
     """Triton keeps the binaries, and picks one for the arguments at each launch."""
 
     def __init__(self, kernel: Any, config: Any, binary: Any, gpu: Accelerator | None = None) -> None:

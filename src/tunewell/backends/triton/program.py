@@ -10,27 +10,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
-from tunewell.backends.accelerator import Accelerator, accelerator_at, is_torch_capturing
-from tunewell.backends.protocol import (
-    Call,
-    Gate,
-    Miss,
-    Probes,
-    Program,
-    Sensitivity,
-    Source,
-    Watch,
-)
+from tunewell.backends.accelerator import Accelerator, HostWithTorch, accelerator_at
+from tunewell.backends.protocol import Gate, OnMiss, Probes, Program, Sensitivity, Source, Watch
 from tunewell.backends.python_gate import PythonGate
 from tunewell.backends.triton import replay
 from tunewell.backends.triton.accesses import accesses_of
 from tunewell.backends.triton.configs import Configs, unwrapped
-from tunewell.backends.triton.launch import Compiled, Hooks, Launch
+from tunewell.backends.triton.launch import Hooks, Launch, TritonVariant
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
-from tunewell.core.device import Device, host_device
-from tunewell.core.domain import Parameter
+from tunewell.core.call import Call, Place
+from tunewell.core.domain import Outline, Parameter
 from tunewell.core.errors import ArgumentError
-from tunewell.core.records import Build, Config, Problem, digest
+from tunewell.core.records import Build, Config, digest
 from tunewell.toolchain.python_code import portable_digest
 from tunewell.toolchain.triton_code import is_jitted, kernel_digest
 
@@ -66,8 +57,8 @@ class Triton(Source):
         return TritonProgram(kernel, *self._given, parameters, key)
 
 
-class TritonProgram:
-    compiles = False  # Into nothing that a bundle holds, or that a worker runs.
+class TritonProgram(Program):
+    has_replay = True
 
     def __init__(
         self,
@@ -103,8 +94,20 @@ class TritonProgram:
             ["interpreter" if self._is_interpreted else "GPU", *sorted(map("=".join, settings.items()))]
         )
         compiler = f"Triton {triton.__version__}{_local_version()}"
-        self.build = Build(source, digest(target), digest(compiler))
-        self.about: Mapping[str, Any] = {"compiler": compiler, "target": target}
+        self._build = Build(source, digest(target), digest(compiler))
+        self._about = {"compiler": compiler, "target": target}
+
+    @property
+    def build(self) -> Build:
+        return self._build
+
+    @property
+    def about(self) -> Mapping[str, Any]:
+        return self._about
+
+    @property
+    def builds_ahead(self) -> bool:
+        return self.accelerator() is not None
 
     def accelerator(self) -> Accelerator | None:
         """The GPU that a launch would go to now."""
@@ -119,11 +122,8 @@ class TritonProgram:
             return None
         return accelerator_at(interface, driver.get_active_torch_device())
 
-    def device(self) -> Device:
-        return gpu.part if (gpu := self.accelerator()) else host_device()
-
-    def is_capturing(self) -> bool:
-        return is_torch_capturing()
+    def place(self) -> Place:
+        return self.accelerator() or HostWithTorch()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         args, kwargs = self._as_launched(args, kwargs)
@@ -147,8 +147,23 @@ class TritonProgram:
         accumulated = {*self._accesses.accumulated, *self._tuner.reset_to_zero}
         grid = kwargs["grid"].fixed if isinstance(kwargs["grid"], replay.RecordedGrid) else kwargs["grid"]
         extents = tuple(map(int, grid)) if isinstance(grid, tuple | list) else ()
-        roles = outputs, declared, tuple(arrays)
-        return Call(args, own, named, arrays, *roles, launch, accumulated, extents, self._accesses.indices)
+        return Call(
+            args,
+            own,
+            named,
+            arrays,
+            outputs,
+            declared,
+            tuple(arrays),
+            launch.accelerator or HostWithTorch(),
+            launching=launch,
+            accumulated=accumulated,
+            grid=extents,
+            indices=self._accesses.indices,
+        )
+
+    def outline_for(self, call: Call) -> Outline | None:
+        return launch_of(call).configs.outline if call.launching else None
 
     def _as_launched(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -167,15 +182,12 @@ class TritonProgram:
             args, kwargs = tuple(named.pop(name) for name in first), named
         return args, {"warmup": False} | kwargs
 
-    def variant_name(self, config: Config, call: Call, problem: Problem) -> Hashable:
+    def variant_name(self, config: Config, call: Call) -> Hashable:
         return object()  # Whether it compiles depends on the arguments, and Triton's own look-up is quick.
 
-    def variant(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> Compiled:
+    def variant(self, config: Config, call: Call, shelf: Shelf) -> TritonVariant:
         launch = launch_of(call)
         return launch.variant(launch.configs.live(config), call)
-
-    def is_at_hand(self, config: Config, call: Call, problem: Problem, shelf: Shelf) -> bool:
-        return True
 
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         # Triton sets itself up for a GPU on first use, which threads must not race to do.
@@ -183,10 +195,10 @@ class TritonProgram:
             self._jitted.device_caches[triton.runtime.driver.active.get_current_device()]
         return ()
 
-    def gate(self, watch: Watch, miss: Miss, shelf: Shelf) -> Gate:
+    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         return PythonGate(self.names, watch, miss)
 
-    def probes(self) -> Probes:
+    def device_probes(self) -> Probes:
         from tunewell.backends.c.support import cpu_probes
 
         return cpu_probes()

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton.language as tl
 
-from tunewell.backends.protocol import Call
+from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.records import canonical, plain
 
