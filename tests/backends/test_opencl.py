@@ -14,6 +14,7 @@ from projects import ones, statuses, wait_until
 
 import tunewell as tw
 from tunewell.backends.opencl.source import describe
+from tunewell.core import children
 from tunewell.measure import isolation
 from tunewell.toolchain.binaries import BinaryCache, Shelf
 
@@ -84,7 +85,10 @@ def test_configs_that_differ_in_their_launch_share_a_binary_but_not_a_time(spent
 def test_an_idle_worker_gives_the_device_back(monkeypatch):
     monkeypatch.setattr(isolation, "_DEVICE_IDLE_SECONDS", 0.01)
     saxpy().resolve(64, 2.0, ones(), ones())
-    wait_until(lambda: not any(each.is_alive for each in isolation._all), 10)
+    wait_until(
+        lambda: not any(each.is_alive for each in children._children if isinstance(each, isolation.Worker)),
+        10,
+    )
 
 
 @pytest.mark.usefixtures("built")

@@ -213,6 +213,6 @@ def test_a_worker_has_every_core_after_openmp_has_pinned_the_caller(project):
         from tunewell.measure.isolation import Worker
         cores = list(usable_cpus())
         os.sched_setaffinity(0, cores[:1])
-        say(sorted(os.sched_getaffinity(Worker()._process.pid)) == cores)
+        say(sorted(os.sched_getaffinity(Worker().process.pid)) == cores)
     """)
     assert ran["value"]

@@ -19,13 +19,13 @@ from tunewell.core.errors import BuildError, NoCompiler
 from tunewell.core.hints import Inline
 from tunewell.toolchain import compile_pool
 from tunewell.toolchain.binaries import Rejected
+from tunewell.toolchain.commands import in_parallel
 from tunewell.toolchain.gpu import hip, nvrtc_process
 from tunewell.toolchain.gpu.finding import find_cuda_compiler, find_hip_compiler
 from tunewell.toolchain.gpu.nvrtc import Nvrtc
 from tunewell.toolchain.gpu.nvrtc_files import find_library
 from tunewell.toolchain.gpu.protocol import Unit
 from tunewell.toolchain.hint_marks import hint_mark
-from tunewell.toolchain.parallel import in_parallel
 
 ORDINARY = """
 #include <stdint.h>
@@ -201,9 +201,9 @@ def test_nvrtc_that_hangs_or_dies_costs_only_that_compile():
     assert not isinstance(raised.value, Rejected)
     expected = build("nvrtc", PLAIN).image
     for number in signal.SIGALRM, signal.SIGKILL:  # Idle for long, or killed for memory meanwhile.
-        for process in compile_pool._idle[nvrtc_process.__name__, find_library()]:
-            process.send_signal(number)
-            process.wait()
+        for child in compile_pool._idle[nvrtc_process.__name__, find_library()]:
+            child.process.send_signal(number)
+            child.process.wait()
         assert build("nvrtc", PLAIN).image == expected
 
 

@@ -35,7 +35,7 @@ class Starved(BuildError):
     """The machine ran out of memory or disk, which says nothing about the config."""
 
 
-class Overdue(BuildError):
+class CompileTimeout(BuildError):
     """A compile passed its time limit, as it may on a busy machine and not on the next run."""
 
 

@@ -19,11 +19,11 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from tunewell.core.children import end_group
 from tunewell.core.files import scratch_root
 from tunewell.core.options import current_options
 from tunewell.core.state import starting_process
 from tunewell.fleet.messages import Poll, Reply, whole_frames
-from tunewell.toolchain.commands import end_group
 
 OUTBOX, RUNNING = "outbox", "running"
 

@@ -19,7 +19,7 @@ from tunewell.measure.isolation import Failed, Overrun
 from tunewell.measure.race import CLEAR_LOSER, median, spread_of
 from tunewell.measure.sandbox import NO_SHIFTS, Shifts
 from tunewell.measure.stage import Stage
-from tunewell.measure.watchdog import Overdue, Watchdog
+from tunewell.measure.watchdog import TimeIsUp, Watchdog
 
 if TYPE_CHECKING:
     from tunewell.measure.tensor_stage import TensorStage
@@ -151,7 +151,7 @@ class Bench(contextlib.ExitStack):
         try:
             with self._watchdog.limit(seconds) if self._watchdog else contextlib.nullcontext():
                 yield
-        except Overdue:
+        except TimeIsUp:
             raise TimeoutError(f"it did not finish in {seconds:g} s") from None
         self._slowest_ms = max(self._slowest_ms, 1e3 * (time.monotonic() - started))
         self._may_have_idle_threads = True

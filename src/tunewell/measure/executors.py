@@ -16,7 +16,7 @@ from tunewell.measure import isolation
 from tunewell.measure.isolation import Failed
 from tunewell.measure.sandbox import GUARD, Arguments
 from tunewell.measure.stage import Stage
-from tunewell.measure.watchdog import Overdue, Watchdog
+from tunewell.measure.watchdog import TimeIsUp, Watchdog
 
 _STAGING_SECONDS = 120.0
 _LEAST_LOADING_SECONDS = 10.0
@@ -65,12 +65,14 @@ class InWorker:
     def run(self, candidate: Candidate, seconds: float) -> Ran:
         assert candidate.remote is not None
         number = self._loaded(candidate, seconds)
-        nanoseconds, result = self._worker.ask(("run", number), seconds)
+        nanoseconds, result = self._worker.request(("run", number), seconds)
         return Ran(nanoseconds, candidate.remote.returned(result), None)
 
     def time(self, candidate: Candidate, calls: int, warm_ups: int, seconds: float) -> float:
         number = self._loaded(candidate, seconds)
-        return float(self._worker.ask(("time", number, calls, warm_ups, self._stage.dirty_spans()), seconds))
+        return float(
+            self._worker.request(("time", number, calls, warm_ups, self._stage.dirty_spans()), seconds)
+        )
 
     def distrust(self) -> None:
         """After a candidate wrote where it should not, the worker's own memory may be spoilt."""
@@ -85,10 +87,10 @@ class InWorker:
         if not self._worker.is_alive:
             self._worker, self._numbers = isolation.Worker(), None
         if self._numbers is None:
-            self._worker.ask(("stage",), _STAGING_SECONDS, self._stage.files)
+            self._worker.request(("stage",), _STAGING_SECONDS, self._stage.files)
             self._numbers, self._contents = {}, self._stage.contents
         if self._contents is not self._stage.contents and self._worker.holds_device:
-            self._worker.ask(("refresh",), _STAGING_SECONDS)
+            self._worker.request(("refresh",), _STAGING_SECONDS)
         self._contents = self._stage.contents
         if identity not in self._numbers:
             arguments = [
@@ -100,7 +102,7 @@ class InWorker:
             try:
                 # To open a busy GPU can take long, which must not be stored as the config's time-out.
                 least = _STAGING_SECONDS if "driver" in details else _LEAST_LOADING_SECONDS
-                self._worker.ask(message, max(seconds, least))
+                self._worker.request(message, max(seconds, least))
             except Failed as failure:
                 if failure.status == "no_device":  # No other config would fare better.
                     raise NoDevice(failure.reason) from None
@@ -143,7 +145,7 @@ class InCaller:
         try:
             with random_state_kept(), running_user_code(), self._watchdog.limit(seconds):
                 yield
-        except Overdue:
+        except TimeIsUp:
             raise Failed("timeout", f"it did not finish in {seconds:g} s") from None
         except (Exception, SystemExit) as error:
             status = "starved" if is_out_of_memory(error) else "launch_error"

@@ -23,7 +23,7 @@ _STUCK_SECONDS = 10.0
 when_stuck: list[Callable[[], None]] = []
 
 
-class Overdue(BaseException):
+class TimeIsUp(BaseException):
     """Not an `Exception`, so that the candidate's own handlers let it through."""
 
 
@@ -64,7 +64,7 @@ class Watchdog:
     def _interrupt(self, *_: object) -> None:
         if time.monotonic() > self._deadline:
             self._deadline = time.monotonic() + 1
-            raise Overdue
+            raise TimeIsUp
 
     def _watch(self) -> None:
         while not self._closed.wait(_LOOK_SECONDS):
@@ -78,5 +78,5 @@ class Watchdog:
                 else:
                     self._deadline = math.inf
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                        ctypes.c_ulong(self._thread), ctypes.py_object(Overdue)
+                        ctypes.c_ulong(self._thread), ctypes.py_object(TimeIsUp)
                     )

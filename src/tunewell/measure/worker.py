@@ -1,7 +1,6 @@
 """The worker process, in which a crash or a hang of a compiled candidate harms nobody.
 
-It is spawned, not forked, since a forked child hangs in OpenMP once its parent has used that. It imports
-neither `__main__` nor NumPy.
+It must start quickly, so it does not import NumPy.
 """
 
 from __future__ import annotations
@@ -11,16 +10,13 @@ import importlib
 import mmap
 import os
 import resource
-import signal
-import socket
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunewell.backends.gpu.protocol import DeviceError, DeviceLost, NoDevice
+from tunewell.core.children import Channel
 from tunewell.core.errors import BuildError, Starved
-from tunewell.measure.channel import receive, send
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_ssize_t
@@ -39,9 +35,11 @@ class _Jobs:
     def __init__(self) -> None:
         self._mapped: dict[str, tuple[int, int]] = {}
         self._runners: dict[int, Any] = {}
-        self._kept: dict[
-            Any, Any
-        ] = {}  # What the runners of one stage share. Each can `refresh` and `close`.
+        # What the runners of one stage share. Each can `refresh` and `close`.
+        self._kept: dict[Any, Any] = {}
+
+    def start(self) -> None:
+        """The answer tells the caller that the worker is up."""
 
     def stage(self, files: Sequence[int]) -> None:
         """Map a stage's files in place of the last one's. Inputs are read-only, so writing one is a crash."""
@@ -87,36 +85,23 @@ class _Jobs:
         return float(self._runners[number].time(calls, restores))
 
 
-def serve(descriptor: int, parent: int) -> None:
+def serve(channel: Channel) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    channel, jobs = socket.socket(fileno=descriptor), _Jobs()
-    channel.set_inheritable(False)
-    try:
-        send(channel, ("ok", None))
-        while True:
-            (verb, *arguments), files = receive(channel)
-            try:
-                answer = "ok", getattr(jobs, verb)(*([files] if verb == "stage" else arguments))
-            except BuildError as error:
-                answer = "starved" if isinstance(error, Starved) else "compile_error", str(error)
-            except MemoryError:
-                answer = "starved", "the worker ran out of memory"
-            except OSError as error:
-                answer = "starved", str(error)
-            except DeviceLost as error:
-                answer = "crash", str(error)
-            except DeviceError as error:
-                answer = "launch_error", str(error)
-            except NoDevice as error:
-                answer = "no_device", str(error)
-            send(channel, answer)
-    except (EOFError, OSError):
-        os._exit(0)
-
-
-def _die_with(parent: int) -> None:
-    # The kernel's own signal for this follows the parent's thread, which may end long before the parent.
-    while os.getppid() == parent:
-        time.sleep(0.25)
-    os.killpg(0, signal.SIGKILL)
+    jobs = _Jobs()
+    while True:
+        (verb, *arguments), files = channel.receive()
+        try:
+            answer = "ok", getattr(jobs, verb)(*([files] if verb == "stage" else arguments))
+        except BuildError as error:
+            answer = "starved" if isinstance(error, Starved) else "compile_error", str(error)
+        except MemoryError:
+            answer = "starved", "the worker ran out of memory"
+        except OSError as error:
+            answer = "starved", str(error)
+        except DeviceLost as error:
+            answer = "crash", str(error)
+        except DeviceError as error:
+            answer = "launch_error", str(error)
+        except NoDevice as error:
+            answer = "no_device", str(error)
+        channel.send(answer)

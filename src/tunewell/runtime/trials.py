@@ -19,7 +19,7 @@ from tunewell.check.judge import Judge
 from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
 from tunewell.core.device import host_device
 from tunewell.core.domain import Point
-from tunewell.core.errors import BuildError, NoCompiler, Overdue, Starved, TuningError
+from tunewell.core.errors import BuildError, CompileTimeout, NoCompiler, Starved, TuningError
 from tunewell.core.records import (
     STATUSES,
     Measurement,
@@ -38,7 +38,7 @@ from tunewell.measure.isolation import DeviceSpoilt, Failed, Overrun
 from tunewell.measure.stage import Stage
 from tunewell.runtime.problem import sizes_of
 from tunewell.runtime.request import Request
-from tunewell.toolchain.parallel import in_parallel
+from tunewell.toolchain.commands import in_parallel
 
 _MOST_COMPILERS = 32
 _QUICK_SAVE_SECONDS = 0.005
@@ -319,7 +319,7 @@ class Trials(contextlib.ExitStack):
             return self._request.variant(config, self._shipped_first)
         except NoCompiler as error:
             return Failed("no_compiler", str(error))
-        except Overdue as error:
+        except CompileTimeout as error:
             return Failed("slow_compile", str(error))
         except BuildError as error:
             return Failed("starved" if isinstance(error, Starved) else "compile_error", str(error))

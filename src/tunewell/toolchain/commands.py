@@ -1,23 +1,22 @@
-"""Runs a tool with a time limit, and leaves none of its processes behind."""
+"""Runs tools with a time limit, alone or side by side, and leaves none of their processes behind.
+
+A stored call imports this module, so what starts a process is imported only when it is needed.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
-import signal
-import subprocess
 import threading
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-
-from tunewell.core.device import unpin
-from tunewell.core.state import in_forked_child, starting_process
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 TIMED_OUT = 124
 _NOT_STARTED = 127
 
-_running: dict[int, int] = {}  # process group -> the thread that waits for it
-in_forked_child(_running.clear)
+_T = TypeVar("_T")
 
 
 class Outcome(NamedTuple):
@@ -28,48 +27,86 @@ class Outcome(NamedTuple):
 
 def run_command(command: Sequence[str], seconds: float, scratch: str | None = None) -> Outcome:
     """Run `command` in the C locale, so that its words are the same for everyone."""
+    from subprocess import PIPE, TimeoutExpired
+
+    from tunewell.core.children import Supervisor, start_supervised, unsupervise
+
     environment = {**os.environ, "LC_ALL": "C"} | ({"TMPDIR": scratch} if scratch else {})
-    try:
-        with starting_process():
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment,
-                process_group=0,
-            )
-    except (OSError, ValueError) as error:
-        return Outcome(_NOT_STARTED, "", str(error))
-    unpin(process.pid)
-    with process, waiting_for(process.pid):
+    with contextlib.ExitStack() as cleanup, Supervisor():
         try:
-            output, errors = process.communicate(timeout=seconds)
-        except BaseException as error:
-            end_group(process.pid)
-            if not isinstance(error, subprocess.TimeoutExpired):
-                raise
+            process = _uninterrupted(
+                lambda: start_supervised(command, stdout=PIPE, stderr=PIPE, env=environment)
+            )
+        except (OSError, ValueError) as error:
+            return Outcome(_NOT_STARTED, "", str(error))
+        cleanup.callback(unsupervise, process.pid)
+        try:
+            output, errors = cleanup.enter_context(process).communicate(timeout=seconds)
+        except TimeoutExpired:
             return Outcome(TIMED_OUT, "", f"{os.path.basename(command[0])} was stopped after {seconds:g} s")
+        unsupervise(process.pid)
     return Outcome(process.returncode, output.decode(errors="replace"), errors.decode(errors="replace"))
 
 
-@contextlib.contextmanager
-def waiting_for(group: int) -> Iterator[None]:
-    """Lets `end_commands_of` end this process group."""
-    _running[group] = threading.get_ident()
+def _uninterrupted(start: Callable[[], _T]) -> _T:
+    """Call `start` off the main thread. There, Ctrl-C could land before a new process's id is known."""
+    if threading.current_thread() is not threading.main_thread():
+        return start()
+    jobs = _Jobs([start])
+    thread = jobs.start_thread()
+    thread.join() if thread else jobs.work()
+    return jobs.results()[0]
+
+
+def in_parallel(jobs: Sequence[Callable[[], _T]], at_once: int) -> list[_T]:
+    """The jobs' results, in order. The calling thread is one of the `at_once`. Ctrl-C stops them all."""
+    from tunewell.core.children import Supervisor
+
+    shared = _Jobs(jobs)
+    threads: list[threading.Thread] = []
     try:
-        yield
+        with Supervisor():
+            while len(threads) + 1 < min(at_once, len(jobs)) and (thread := shared.start_thread()):
+                threads.append(thread)
+            shared.work()
+            for thread in threads if not shared.errors else ():
+                thread.join()
+            return shared.results()
     finally:
-        _running.pop(group, None)
+        shared.waiting.clear()
+        for thread in threads:
+            thread.join(0.5)
 
 
-def end_commands_of(threads: Sequence[int | None]) -> None:
-    """End what these threads are waiting for, as after Ctrl-C."""
-    for group, thread in list(_running.items()):
-        if thread in threads:
-            end_group(group)
+class _Jobs(Generic[_T]):
+    """Jobs that any number of threads take in turn, until one fails."""
 
+    def __init__(self, jobs: Sequence[Callable[[], _T]]) -> None:
+        self.waiting = deque(enumerate(jobs))
+        self.errors: list[BaseException] = []
+        self._results: dict[int, _T] = {}
 
-def end_group(group: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
+    def work(self) -> None:
+        while not self.errors:
+            try:
+                position, job = self.waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._results[position] = job()
+            except BaseException as error:
+                self.errors.append(error)
+
+    def start_thread(self) -> threading.Thread | None:
+        """None if no threads are left, or Python is exiting."""
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(self.work,), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            return None
+        return thread
+
+    def results(self) -> list[_T]:
+        if self.errors:
+            raise self.errors[0]
+        return [self._results[position] for position in sorted(self._results)]

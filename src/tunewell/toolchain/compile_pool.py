@@ -6,26 +6,16 @@ compiles in parallel. A new process takes a while, so they are kept until they h
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import marshal
+import importlib
 import os
 import signal
-import subprocess
-import sys
-import time
 from typing import Any
 
-from tunewell.core.errors import BuildError, Overdue, Starved
-from tunewell.core.state import in_forked_child, starting_process
-from tunewell.toolchain.commands import end_group, waiting_for
+from tunewell.core.children import Channel, Child, Died
+from tunewell.core.errors import BuildError, CompileTimeout, Starved
+from tunewell.core.state import in_forked_child
 
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_PROGRAM = (
-    "import sys; sys.path += sys.argv[3:]; "
-    "from tunewell.toolchain.compile_server import serve; serve(*sys.argv[1:3])"
-)
-_LONGEST_SECONDS = 1e6
+_IDLE_SECONDS = 20.0
 # How a compiler's own fault ends a process. LLVM exits with 1.
 _CRASHES = (
     1,
@@ -37,76 +27,52 @@ _CRASHES = (
     -signal.SIGTRAP,
 )
 
-_idle: dict[tuple[str, str], list[subprocess.Popen[bytes]]] = {}
-_inherited: list[object] = []  # A child must neither use its parent's processes nor complain of them.
-
-
-@in_forked_child
-def _abandon() -> None:
-    _inherited.append(_idle.copy())
-    _idle.clear()
+_idle: dict[tuple[str, str], list[Child]] = {}
+in_forked_child(_idle.clear)
 
 
 def ask(label: str, module: str, setting: str, request: tuple[Any, ...], seconds: float) -> Any:
     """What `module.answer(setting, *request)` gives, in a process that has known no other `setting`.
 
-    Raises `BuildError` if it crashes, `Overdue` if it takes too long, and `Starved` if it ends otherwise.
+    Raises `BuildError` if it crashes, `CompileTimeout` if it is too slow, and `Starved` if it ends otherwise.
     """
-    idle, seconds = _idle.setdefault((module, setting), []), min(seconds, _LONGEST_SECONDS)
+    idle = _idle.setdefault((module, setting), [])
     while True:
         try:
-            process, is_new = idle.pop(), False
+            child, is_new = idle.pop(), False
         except IndexError:
-            process, is_new = _start(label, module, setting), True
-        if not is_new and process.poll() is not None:  # It ended while it was idle.
-            _end(process)
+            child, is_new = _start(label), True
+        if not is_new and not child.is_running():  # It ended while it was idle.
+            child.end()
             continue
-        assert process.stdin and process.stdout
-        started = time.monotonic()
         try:
-            with waiting_for(process.pid):
-                marshal.dump((seconds, request), process.stdin)
-                process.stdin.flush()
-                answer = marshal.load(process.stdout)
-        except BaseException as error:
-            status = _end(process)
-            if not isinstance(error, EOFError | OSError):
-                raise
+            answer = child.ask((module, setting, request), seconds)
+        except TimeoutError:
+            raise CompileTimeout(f"{label} was stopped after {seconds:g} s") from None
+        except Died as died:
+            # One that was used before may have just left for idleness, or been spoilt by an earlier compile.
+            if is_new or died.status not in (os.EX_OK, *_CRASHES):
+                kind = BuildError if died.status in _CRASHES else Starved
+                raise kind(f"{label} crashed, and its exit status was {died.status}.") from None
         else:
-            idle.append(process)
+            idle.append(child)
             return answer
-        if status == -signal.SIGALRM and time.monotonic() - started >= seconds:
-            raise Overdue(f"{label} was stopped after {seconds:g} s")
-        # One that was used before may have been idle for too long, or spoilt by an earlier compile.
-        if is_new or status not in (-signal.SIGALRM, *_CRASHES):
-            kind = BuildError if status in _CRASHES else Starved
-            raise kind(f"{label} crashed, and its exit status was {status}.")
 
 
-def _start(label: str, module: str, setting: str) -> subprocess.Popen[bytes]:
-    places = [_ROOT, *(os.path.abspath(place) for place in sys.path if isinstance(place, str))]
+def _start(label: str) -> Child:
     try:
-        with starting_process():
-            return subprocess.Popen(
-                [sys.executable, "-S", "-P", "-c", _PROGRAM, module, setting, *places],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                process_group=0,
-            )
-    except (OSError, TypeError) as error:
+        return Child(f"{__name__}:serve")
+    except OSError as error:
         raise Starved(f"The process for {label} cannot start ({error}).") from None
 
 
-def _end(process: subprocess.Popen[bytes]) -> int:
-    with contextlib.suppress(OSError), process:
-        if process.returncode is None:  # Or its id may be another's by now.
-            end_group(process.pid)
-    return process.wait()
-
-
-@atexit.register
-def _end_all() -> None:
-    for idle in list(_idle.values()):
-        while idle:
-            _end(idle.pop())
+def serve(channel: Channel) -> None:
+    """The main loop of a process of the pool."""
+    try:
+        while True:
+            (module, setting, request), _ = channel.receive()
+            channel.send(importlib.import_module(module).answer(setting, *request))
+            if not channel.wait(_IDLE_SECONDS):
+                os._exit(os.EX_OK)
+    except BaseException:  # Python would exit with 1, which passes for a fault of the compiler.
+        os._exit(os.EX_TEMPFAIL)

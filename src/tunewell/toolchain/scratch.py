@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tunewell.core.device_lock import compiling
-from tunewell.core.errors import BuildError, Overdue, Starved
+from tunewell.core.errors import BuildError, CompileTimeout, Starved
 from tunewell.core.files import scratch_root
 from tunewell.toolchain.binaries import Rejected
 from tunewell.toolchain.commands import TIMED_OUT, Outcome
@@ -73,7 +73,7 @@ def failure(outcome: Outcome, scratch: str = "") -> BuildError:
         or f"The compiler said nothing, and its exit status was {outcome.status}."
     )
     if outcome.status == TIMED_OUT:
-        return Overdue(quote)
+        return CompileTimeout(quote)
     if outcome.status < 0 or blames_the_machine(outcome.errors):
         return Starved(quote)
     is_lasting = re.search(_IN_THE_SOURCE, quote) and not re.search(
