@@ -16,7 +16,7 @@ FORMER = "cuda-a100_sxm4_40gb-sm_80-39GiB-108u"
 
 @pytest.fixture(autouse=True)
 def on_the_card(monkeypatch):
-    monkeypatch.setattr("tunewell.backends.python.host_device", lambda: A100)
+    monkeypatch.setattr("tunewell.core.call.host_device", lambda: A100)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tunewell.catalog.open import open_database
 @pytest.fixture
 def on_device(monkeypatch):
     def become(*fields):
-        monkeypatch.setattr("tunewell.backends.python.host_device", lambda: tw.Device(*fields))
+        monkeypatch.setattr("tunewell.core.call.host_device", lambda: tw.Device(*fields))
 
     return become
 
