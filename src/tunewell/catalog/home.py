@@ -12,7 +12,6 @@ from pathlib import Path
 from tunewell.core.errors import Error
 from tunewell.core.files import PARTIAL_SUFFIX, delete, discard
 from tunewell.core.records import Problem, canonical, digest
-from tunewell.store.folder import FolderStore
 from tunewell.toolchain.binaries import BinaryCache
 
 _LEFT_OVER_SECONDS = 600
@@ -47,6 +46,8 @@ class Home:
         Returns the bytes left on disk. Peaks and selectors are few and slow to remake, so they stay.
         Why a file could not be deleted is added to `refusals`.
         """
+        from tunewell.store.eviction import trim_folder
+
         refusals = [] if refusals is None else refusals
         fixed, evictable = 0, []
         for rank, name in enumerate(("binaries", "misses", "pending", "peaks", "selectors")):
@@ -59,8 +60,7 @@ class Home:
                     evictable.append((rank, status.st_mtime_ns, path, _on_disk(status)))
                 else:
                     fixed += _on_disk(status)
-        store = FolderStore(self.path)
-        results = store.trim(1 << 62)
+        results = trim_folder(self.path, 1 << 62, [])
         total = fixed + results + sum(size for *_, size in evictable)
         stuck = 0
         for *_, path, size in sorted(evictable):
@@ -74,7 +74,7 @@ class Home:
             total -= size
         # Results are never given up to make room for a binary that could not be deleted.
         if total > most_bytes:
-            total = fixed + store.trim(max(most_bytes - fixed, 0), refusals)
+            total = fixed + trim_folder(self.path, max(most_bytes - fixed, 0), refusals)
         return total + stuck
 
 

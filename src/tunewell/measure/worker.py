@@ -10,7 +10,6 @@ import importlib
 import mmap
 import os
 import resource
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 

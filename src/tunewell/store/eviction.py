@@ -8,14 +8,18 @@ import time
 from pathlib import Path
 
 from tunewell.core.files import PARTIAL_SUFFIX, delete
-from tunewell.store.folder import DECISION, MARKER, MEASURED, RESULTS, SET_ASIDE
+from tunewell.store.folder import DECISION, MARKER, MEASURED, RESULTS, SET_ASIDE, FolderStore
 
 _ABANDONED_SECONDS = 600
 _ABANDONED, _LEFTOVER, _MEASUREMENTS, _DECISION = range(4)
 
 
 def trim_folder(root: Path, most_bytes: float, refusals: list[OSError]) -> int:
-    """Delete until the store takes `most_bytes` of disk or less. Returns what it then takes."""
+    """Delete until the store takes `most_bytes` of disk or less. Returns what it then takes.
+
+    Why a file could not be deleted is added to `refusals`.
+    """
+    FolderStore(root).is_marked()  # This refuses the store of a later release.
     usage = _Usage(root)
     for rank, _, path in sorted(usage.files):
         if rank != _ABANDONED and usage.total <= most_bytes:

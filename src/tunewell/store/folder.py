@@ -131,18 +131,8 @@ class FolderStore:
         if refusals:
             raise refusals[0]
 
-    def trim(self, most_bytes: int, refusals: list[OSError] | None = None) -> int:
-        """Drop leftovers, then the oldest measurements, then decisions. Returns the bytes left on disk.
-
-        Why a file could not be deleted is added to `refusals`.
-        """
-        from tunewell.store.eviction import trim_folder
-
-        self._is_marked()
-        return trim_folder(self.path, most_bytes, [] if refusals is None else refusals)
-
     def _folders(self, kernel: str | None, device: str | None, problem: Problem | None) -> list[str]:
-        self._is_marked()
+        self.is_marked()
         folders = [f"{self.path}/{RESULTS}"]
         named = [None if name is None else _segment(name) for name in (kernel, device)]
         for segment in *named, None if problem is None else _problem_segment(problem):
@@ -186,8 +176,8 @@ class FolderStore:
                 _set_aside(path, data)
         return None
 
-    def _is_marked(self) -> bool:
-        """Whether the marker is there and sound. A later release's stops everything."""
+    def is_marked(self) -> bool:
+        """Whether the marker file is there and sound. Raises `NewerFormat` for a later release's store."""
         path = f"{self.path}/{MARKER}"
         try:
             unseal(MARKER, VERSION, _read(path), path)
@@ -208,7 +198,7 @@ class FolderStore:
         return False
 
     def _mark(self) -> None:
-        if not self._is_marked():
+        if not self.is_marked():
             write_marker(self.path)
 
     def _warn_of_damage(self, path: str) -> None:
