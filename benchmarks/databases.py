@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import SHARED, interleaved, report
 
 from tunewell.catalog.open import open_database
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
 from tunewell.cli.main import main
 from tunewell.core.records import Build, Measurement, StoredDecision
 
@@ -75,7 +75,7 @@ def merge(folder):
     def merging(problems, suffix):
         inputs = [folder / f"{problems}-{seed}{suffix}" for seed in range(2)]
         for seed, path in enumerate(inputs):
-            Output(path).write(records(problems, 10, seed))
+            OutputDatabase(path).write(records(problems, 10, seed))
 
         def run():
             target = folder / f"merged{suffix}"
@@ -101,7 +101,7 @@ def merge(folder):
 
 def lookup(folder):
     def looking(problems, suffix):
-        Output(path := folder / f"lookup{problems}{suffix}").write(records(problems, 100))
+        OutputDatabase(path := folder / f"lookup{problems}{suffix}").write(records(problems, 100))
 
         def run():
             for size in range(0, problems, problems // 10):
@@ -129,7 +129,7 @@ def read(folder):
 
     decisions = [each for each in records(100_000, 1) if isinstance(each, StoredDecision)]
     for suffix in ".db", ".json", "":
-        Output(path := folder / f"decided{suffix}").write(decisions)
+        OutputDatabase(path := folder / f"decided{suffix}").write(decisions)
         timed(
             f"all decisions of a kernel ({suffix or 'folder'})",
             lambda path=path: open_database(path).decisions("k"),

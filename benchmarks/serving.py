@@ -17,7 +17,7 @@ from kernels import saxpy
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
 
 FIRST_RESULT = """
 import numpy as np
@@ -40,7 +40,7 @@ def grown(home, problems, each):
 
 def first_result(folder, suffix):
     def process(problems):
-        Output(path := folder / f"{problems}{suffix}").write(grown(folder / "home", problems, 200))
+        OutputDatabase(path := folder / f"{problems}{suffix}").write(grown(folder / "home", problems, 200))
         settings = os.environ | {"TUNEWELL_DATABASES": str(path), "TUNEWELL_STORE": str(folder / "empty")}
         command = [sys.executable, "-c", FIRST_RESULT]
         return lambda: subprocess.run(command, check=True, cwd=Path(__file__).parent, env=settings)
@@ -51,7 +51,7 @@ def first_result(folder, suffix):
 
 
 def nearest(folder):
-    Output(path := folder / "decisions.db").write(grown(folder / "home", 100_000, 0))
+    OutputDatabase(path := folder / "decisions.db").write(grown(folder / "home", 100_000, 0))
     kernel, x, seconds = saxpy(), np.ones(1, np.float32), []
     with tw.options(mode="serve", databases=[path]):
         for n in random.Random(0).sample(range(200_000, 900_000), 101):

@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from tunewell.catalog.open import open_database
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
 from tunewell.core.records import STATUSES, Build, Measurement, StoredDecision
 from tunewell.store.identity import identity
 
@@ -69,7 +69,7 @@ def content(path):
 
 
 def written(path, records):
-    Output(path).write(records)
+    OutputDatabase(path).write(records)
     return path
 
 

@@ -4,7 +4,7 @@ import pytest
 from databases import content, decided, sample, snapshot, spelt, tunewell, written
 
 from tunewell.catalog.open import open_database, open_store
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
 from tunewell.core.errors import Error
 
 NAMES = ["a", "a.json", "a.db", "a.csv", "a.csv.gz"]
@@ -85,7 +85,7 @@ def test_an_unknown_output(tmp_path, words):
 @pytest.mark.parametrize("name", ["a.json", "a.db"])
 def test_a_file_that_changed_meanwhile_is_not_replaced(tmp_path, name):
     path = written(tmp_path / name, [decided(1)])
-    output = Output(path, inputs=[path])
+    output = OutputDatabase(path, inputs=[path])
     open_store(path).publish(decided(2))
     with pytest.raises(Error, match="Run this again"):
         output.write([decided(1)])
@@ -95,7 +95,7 @@ def test_a_file_that_changed_meanwhile_is_not_replaced(tmp_path, name):
 def test_a_home_keeps_its_binaries_and_what_arrived_meanwhile(tmp_path):
     written(tmp_path, [decided(1)])
     (tmp_path / "binaries").mkdir()
-    output = Output(tmp_path, inputs=[tmp_path])
+    output = OutputDatabase(tmp_path, inputs=[tmp_path])
     open_store(tmp_path).publish(decided(2))
     output.write([decided(3)])
     assert content(tmp_path) == spelt([decided(2), decided(3)])

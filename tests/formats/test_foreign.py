@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
-from tunewell.formats.exporting import Export
+from tunewell.formats.export import Export
+from tunewell.formats.input_file import InputFile, ignore
 from tunewell.formats.registry import FORMATS, format_of, read_source
-from tunewell.formats.source import Source, ignore
 from tunewell.store.codec import checked
 
 BY_NAME = {each.name: each for each in FORMATS}
@@ -32,7 +32,7 @@ def data_of(kind, *arguments):
 
 
 def read(kind, data, **options):
-    return list(read_source(Source(Path(KINDS[kind][1]), data, **options)))
+    return list(read_source(InputFile(Path(KINDS[kind][1]), data, **options)))
 
 
 def test_the_suite_covers_every_format():
@@ -42,7 +42,7 @@ def test_the_suite_covers_every_format():
 @every_kind
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_it_is_detected_by_content(kind, pack):
-    assert format_of(Source(Path("anything.dat"), pack(data_of(kind)))).name == KINDS[kind][0]
+    assert format_of(InputFile(Path("anything.dat"), pack(data_of(kind)))).name == KINDS[kind][0]
 
 
 @every_kind
@@ -99,7 +99,7 @@ def test_a_merge_keeps_the_format_where_the_suffix_fits(kind, tmp_path):
     assert tunewell("merge", path, path, "-o", same).status == 0
     assert as_its_tool_reads(same) == as_its_tool_reads(path)
     assert tunewell("merge", path, path, "-o", native).status == 0
-    assert not format_of(Source(native, native.read_bytes())).is_foreign
+    assert not format_of(InputFile(native, native.read_bytes())).is_foreign
 
 
 @pytest.mark.parametrize("kind", TEXT)
@@ -209,7 +209,7 @@ def check_what_is_written(records):
             )
             for name, data in files.items():
                 assert ".." not in Path(name).parts and not Path(name).is_absolute()
-                list(each.read(Source(Path(name), data)))
+                list(each.read(InputFile(Path(name), data)))
         except tw.Error as error:
             assert str(error).startswith("out was not written") or any(
                 word in str(error) for word in ("nested", "Upgrade")

@@ -26,9 +26,9 @@ from tunewell.core.files import seal
 from tunewell.formats import compression
 from tunewell.formats.problems import read_problems
 from tunewell.selector import model_file
-from tunewell.store import json_file, screening, whole_file
+from tunewell.store import json_file, limits, whole_file
 from tunewell.store.codec import TooDeep
-from tunewell.store.json_text import Outline
+from tunewell.store.json_text import Nesting
 from tunewell.toolchain.binaries import Binary
 
 PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -100,9 +100,9 @@ def test_lines_are_measured_wherever_the_pieces_end(text, size):
     parts = [text[at : at + size].encode() for at in range(0, len(text), size)]
     if "aaaaa" in text:
         with pytest.raises(FormatError, match="for a line"):
-            screening.require_short_lines(parts, "f", 4)
+            limits.require_short_lines(parts, "f", 4)
     else:
-        screening.require_short_lines(parts, "f", 4)
+        limits.require_short_lines(parts, "f", 4)
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_lines_are_measured_wherever_the_pieces_end(text, size):
     ids=["line", "nesting", "utf-16", "bundle"],
 )
 def test_a_large_file_is_refused_before_it_is_held(name, text, encoding, limit, monkeypatch, tmp_path):
-    monkeypatch.setattr(screening, "_MOST_HELD_UNSCREENED", 1 << 20)
-    monkeypatch.setattr(screening, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(limits, "_MOST_HELD_UNSCREENED", 1 << 20)
+    monkeypatch.setattr(limits, "PIECE_BYTES", 1 << 16)
     data = (text + "1" * (17 << 20)).encode(encoding)
     path = zipped(tmp_path / name, data) if name == "a.zip" else saved(tmp_path / name, data)
-    screening.screen(iter(["{}".encode(encoding)]), "f")  # What this imports is not to be counted.
+    limits.screen(iter(["{}".encode(encoding)]), "f")  # What this imports is not to be counted.
     tracemalloc.start()
     try:
         with pytest.raises(FormatError, match=limit):
@@ -133,8 +133,8 @@ def test_a_large_file_is_refused_before_it_is_held(name, text, encoding, limit, 
 @pytest.mark.parametrize("name", ["a.json", "a.csv", "a.json.gz"])
 def test_a_sound_file_passes_the_screen(name, monkeypatch, tmp_path):
     expected = content(path := written(tmp_path / name, sample()))
-    monkeypatch.setattr(screening, "_MOST_HELD_UNSCREENED", 0)
-    monkeypatch.setattr(screening, "PIECE_BYTES", 50)
+    monkeypatch.setattr(limits, "_MOST_HELD_UNSCREENED", 0)
+    monkeypatch.setattr(limits, "PIECE_BYTES", 50)
     assert content(path) == expected
 
 
@@ -182,9 +182,9 @@ def test_an_outline_finds_the_depth_whatever_the_strings_hold(value, size):
 
     text = json.dumps([[value]], ensure_ascii=False).encode()
     parts = [text[at : at + size] for at in range(0, len(text), size)]
-    assert Outline(parts, depth(value) + 2).unclosed == 0
+    assert Nesting(parts, depth(value) + 2).unclosed == 0
     with pytest.raises(TooDeep):
-        Outline(parts, depth(value) + 1)
+        Nesting(parts, depth(value) + 1)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ import tunewell as tw
 from tunewell.catalog.open import open_database
 from tunewell.core.records import Build
 from tunewell.formats import migraphx, tunableop
-from tunewell.formats.exporting import Export
-from tunewell.formats.source import Source
+from tunewell.formats.export import Export
+from tunewell.formats.input_file import InputFile
 
 
 def decisions(path):
@@ -81,7 +81,7 @@ def test_migraphx_values_are_opaque(problem, solution):
     for spelt_problem in problem, {"problem": problem}, {"lens0": problem}, [problem], f"a\t-m {problem}":
         top = [[{"name": "k", "problem": spelt_problem}, {"solution": solution}]]
         top.append([{"name": "l", "problem": spelt_problem}, solution])
-        records = migraphx.read(Source(Path("c.json"), json.dumps(top).encode()))
+        records = migraphx.read(InputFile(Path("c.json"), json.dumps(top).encode()))
         (data,) = migraphx.export(Export("migraphx", records, Path("c.json"))).values()
         assert json.dumps(json.loads(data), sort_keys=True) == json.dumps(top, sort_keys=True)
 
@@ -182,7 +182,7 @@ def test_tunableop_text_is_harmless_and_unchanged_or_refused(solution, version):
         return
     for cell in data.decode().replace("\n", ",").split(","):
         assert not cell.strip().startswith(("=", "+", "-", "@", '"')) or float(cell) < 1e99
-    back = list(tunableop.read(Source(Path("out.csv"), data)))[-1]
+    back = list(tunableop.read(InputFile(Path("out.csv"), data)))[-1]
     assert back.config == record.config and back.notes.items() >= records[0].notes.items()
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tunewell.catalog.open import open_database
 from tunewell.core.errors import Error, FormatError, TunewellWarning
 from tunewell.core.records import Build
+from tunewell.formats.input_file import InputFile
 from tunewell.formats.registry import FORMATS, read_source
-from tunewell.formats.source import Source
 from tunewell.store.memory import MemoryStore
 
 CLEAN = """\
@@ -29,7 +29,7 @@ GERMAN = CLEAN.replace(",", ";").replace("1.234", "1,234").replace(".5", ",5").r
 
 def read(data, **options):
     data = data.encode() if isinstance(data, str) else data
-    return MemoryStore("t.csv", read_source(Source(Path("t.csv"), data, **options)))
+    return MemoryStore("t.csv", read_source(InputFile(Path("t.csv"), data, **options)))
 
 
 def encoded(name, records):

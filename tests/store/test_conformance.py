@@ -11,7 +11,7 @@ import pytest
 from databases import BUILD, DEVICE, decided, held, measured, sample, snapshot, spelt
 
 from tunewell.catalog.open import open_database
-from tunewell.catalog.validating import validate_database
+from tunewell.catalog.validation import validate_database
 from tunewell.core.errors import Error
 from tunewell.core.records import Measurement
 from tunewell.store.folder import FolderStore

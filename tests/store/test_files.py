@@ -13,7 +13,7 @@ import pytest
 from databases import content, decided, held, measured, sample, snapshot, spelt, written
 
 from tunewell.catalog.open import open_database, open_store
-from tunewell.catalog.validating import validate_database
+from tunewell.catalog.validation import validate_database
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.store import json_file, sqlite, turns
 from tunewell.store.json_file import decode_database, encode_database

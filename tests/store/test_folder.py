@@ -9,7 +9,7 @@ import pytest
 from databases import DEVICE, decided, held, measured, snapshot, spelt
 
 from tunewell.catalog.open import open_database
-from tunewell.catalog.validating import validate_database
+from tunewell.catalog.validation import validate_database
 from tunewell.core.errors import NewerFormat, TunewellWarning
 from tunewell.store.eviction import trim_folder
 from tunewell.store.folder import MARKER, FolderStore

@@ -13,9 +13,9 @@ import pytest
 from databases import DEVICE, content, decided, measured, sample, spelt, tunewell, written
 
 from tunewell.catalog.open import open_database, open_store
-from tunewell.catalog.validating import validate_database
+from tunewell.catalog.validation import validate_database
 from tunewell.core.errors import FormatError, NewerFormat
-from tunewell.store import sqlite, sqlite_cursor, sqlite_inserting
+from tunewell.store import sqlite, sqlite_cursor, sqlite_tables
 
 FILES = Path(__file__).parents[1] / "files"
 
@@ -93,7 +93,7 @@ def test_numbers_that_sqlite_respells_keep_their_checksum(tmp_path):
 
 
 def test_more_documents_than_a_writer_remembers(tmp_path, monkeypatch):
-    monkeypatch.setattr(sqlite_inserting, "_MOST_REMEMBERED", 3)
+    monkeypatch.setattr(sqlite_tables, "_MOST_REMEMBERED", 3)
     records = [measured(n, block) for n in range(5) for block in range(5)]
     assert content(written(tmp_path / "a.db", records * 2)) == spelt(records)
 

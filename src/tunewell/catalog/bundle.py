@@ -19,7 +19,7 @@ from tunewell.formats.compression import ALWAYS_ALLOWED_BYTES, MOST_EXPANSION
 from tunewell.selector import LARGEST_SELECTOR
 from tunewell.store.json_file import decode_database, encode_database
 from tunewell.store.json_text import JsonText
-from tunewell.store.screening import in_pieces, screen_if_large
+from tunewell.store.limits import in_pieces, screen_if_large
 from tunewell.store.whole_file import within_memory
 from tunewell.toolchain.binaries import Binary
 

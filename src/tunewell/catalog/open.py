@@ -114,15 +114,15 @@ def _open(path: Path, names: tuple[str, ...], report: Report | None) -> Database
             return ForeignFolder(path, names, report or warn)
         return FolderStore(path, report or warn)
     if kind == "sqlite":
-        from tunewell.store.sqlite_reading import SqliteDatabase
+        from tunewell.store.sqlite_reader import SqliteDatabase
 
         return SqliteDatabase(path)
     if kind == "bundle":
         from tunewell.catalog.bundle import Bundle
 
         return Bundle(path)
+    from tunewell.formats.input_file import strictly
     from tunewell.formats.registry import TextDatabase
-    from tunewell.formats.source import strictly
 
     return TextDatabase(path, names, report or strictly(warn))
 

@@ -12,12 +12,12 @@ import typer
 
 from tunewell.backends.c.support import SUPPORT_FILES, support_binary
 from tunewell.catalog.bundle import Bundle, pack
-from tunewell.catalog.bundling import choose
+from tunewell.catalog.bundle_contents import choose
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of
 from tunewell.check.shipping import with_evidence
 from tunewell.cli.common import DeviceOption, KernelOption, default_database, say, tell
-from tunewell.cli.transfer import MOST_LISTED, Inputs, counted_as
+from tunewell.cli.inputs import MOST_LISTED, InputDatabases, counted_as
 from tunewell.core.errors import Error
 from tunewell.core.files import bundle_refusal, write_whole
 from tunewell.core.options import current_options
@@ -54,7 +54,7 @@ def bundle(
     """
     path, options = database or default_database(), current_options()
     _require_replaceable(output)
-    inputs = Inputs([path], kernel, device)
+    inputs = InputDatabases([path], kernel, device)
     records = list(inputs.records(path))
     if not (decisions := [each for each in records if isinstance(each, StoredDecision)]):
         raise Error(

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
 from tunewell.cli.common import DeviceOption, KernelOption
-from tunewell.cli.transfer import Inputs, ToOption, ValidatorOption
+from tunewell.cli.inputs import InputDatabases, ToOption, ValidatorOption
 from tunewell.store.memory import without_collection
 
 
@@ -30,6 +30,9 @@ def convert(
       tunewell convert timings.csv results.db --kernel matmul
       tunewell convert results.db cache.json --to kernel-tuner
     """
-    output, inputs = Output(target, to, [source]), Inputs([source], kernel, device, validators=validators)
+    output, inputs = (
+        OutputDatabase(target, to, [source]),
+        InputDatabases([source], kernel, device, validators=validators),
+    )
     with without_collection():
         inputs.write(output, inputs.records(source))

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.catalog.comparing import Difference, compare
+from tunewell.catalog.differences import Difference, compare
 from tunewell.cli.common import DeviceOption, JsonOption, KernelOption, print_json, print_table, say, tell
-from tunewell.cli.transfer import Inputs, counted_as
+from tunewell.cli.inputs import InputDatabases, counted_as
 from tunewell.core.records import StoredDecision, describe
 from tunewell.store.codec import to_object
 from tunewell.store.memory import without_collection
@@ -30,7 +30,7 @@ def diff(
     Example:
       tunewell diff tuned.json tonight.db --kernel matmul
     """
-    inputs = Inputs([first, second], kernel, device)
+    inputs = InputDatabases([first, second], kernel, device)
     with without_collection():
         differences, removed, added = compare(inputs.records(first), inputs.records(second), exact=exact)
     inputs.finish()

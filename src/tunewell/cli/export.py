@@ -16,7 +16,7 @@ from tunewell.backends.gpu.protocol import NoDevice
 from tunewell.catalog.layers import Catalog
 from tunewell.cli.common import KernelArgument, say, tell
 from tunewell.cli.decisions import by_problem
-from tunewell.cli.transfer import counted_as
+from tunewell.cli.inputs import counted_as
 from tunewell.core.device import Device, device_of_key, label_names
 from tunewell.core.errors import Error
 from tunewell.core.files import write_whole

@@ -27,10 +27,10 @@ def main(arguments: "Sequence[str] | None" = None) -> None:
 
         if arguments is None:
             interrupts.exit_at_once()
-        from tunewell.cli.reporting import reporting
+        from tunewell.cli.errors import reporting_errors
 
         verb = words[0] if words and words[0] in VERBS else None
-        with reporting(verb):
+        with reporting_errors(verb):
             application = _application([verb] if verb else VERBS)  # Only the verb asked for is imported.
             with interrupts.unwinding() if arguments is None else contextlib.nullcontext():
                 application(words, prog_name="tunewell")

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
 from tunewell.check.shipping import with_evidence
 from tunewell.cli.common import DeviceOption, KernelOption, tell
-from tunewell.cli.transfer import MOST_LISTED, Inputs, ToOption, ValidatorOption, counted_as
+from tunewell.cli.inputs import MOST_LISTED, InputDatabases, ToOption, ValidatorOption, counted_as
 from tunewell.core.records import NO_PROBLEM
 from tunewell.formats.tunableop import differing_validators
 from tunewell.store.identity import record_order
@@ -53,9 +53,9 @@ def merge(
     Example:
       tunewell merge laptop.db server.db -o tuned.json --decisions-only
     """
-    output = Output(target, to, sources, like_inputs=True)
+    output = OutputDatabase(target, to, sources, like_inputs=True)
     with without_collection():
-        inputs = Inputs(sources, kernel, device, legacy_device, validators)
+        inputs = InputDatabases(sources, kernel, device, legacy_device, validators)
         merged = merge_records(((str(path), inputs.records(path)) for path in sources), on_conflict.value)
         for conflict in merged.conflicts[:MOST_LISTED]:
             tell(f"conflict: {conflict}")

@@ -18,7 +18,7 @@ from tunewell.measure.peaks import PeakCache
 from tunewell.toolchain.binaries import Shelf
 
 
-class Runtime(enum.StrEnum):
+class RuntimeName(enum.StrEnum):
     cpu = "cpu"
     cuda = "cuda"
     hip = "hip"
@@ -26,7 +26,7 @@ class Runtime(enum.StrEnum):
 
 
 def peaks(
-    runtime: Annotated[Runtime, typer.Option(help="Whose current device to measure.")] = Runtime.cpu,
+    runtime: Annotated[RuntimeName, typer.Option(help="Whose current device to measure.")] = RuntimeName.cpu,
     as_json: JsonOption = False,
 ) -> None:
     """Show the device's arithmetic peaks and bandwidths. They are measured once, in a few seconds.
@@ -36,7 +36,7 @@ def peaks(
       tunewell peaks --json
       tunewell peaks --runtime cuda
     """
-    device, found = (host_device().key, cpu_peaks()) if runtime is Runtime.cpu else _gpu_peaks(runtime)
+    device, found = (host_device().key, cpu_peaks()) if runtime is RuntimeName.cpu else _gpu_peaks(runtime)
     if as_json:
         print_json({"device": device, **found})
         return
@@ -52,10 +52,10 @@ def cpu_peaks() -> dict[str, Any]:
     return _measured(host_device().key, cpu_probes())
 
 
-def _gpu_peaks(runtime: Runtime) -> tuple[str, dict[str, Any]]:
+def _gpu_peaks(runtime: RuntimeName) -> tuple[str, dict[str, Any]]:
     from tunewell.backends.gpu.probes import gpu_probes
 
-    kind: Any = {Runtime.cuda: tw.CUDA, Runtime.hip: tw.HIP, Runtime.opencl: tw.OpenCL}[runtime]
+    kind: Any = {RuntimeName.cuda: tw.CUDA, RuntimeName.hip: tw.HIP, RuntimeName.opencl: tw.OpenCL}[runtime]
     source = kind("\n", grid=1, block=1)
     device = source._driver().device.key
     return device, _measured(device, gpu_probes(source))

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tunewell.catalog import pruning
+from tunewell.catalog import pruner
 from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database, say
-from tunewell.cli.transfer import Inputs, amounts
+from tunewell.cli.inputs import InputDatabases, amounts
 from tunewell.core.errors import Error
 from tunewell.core.options import parse_size
 from tunewell.core.records import Measurement
@@ -54,9 +54,9 @@ def prune(
       tunewell prune results.db --older-than 90d --keep-decisions
     """
     path = database or default_database()
-    rules = [pruning.of_builds(build)] if build else []
+    rules = [pruner.of_builds(build)] if build else []
     if older_than is not None:
-        rules.append(pruning.older_than(_seconds(older_than)))
+        rules.append(pruner.older_than(_seconds(older_than)))
     most_bytes = None if max_size is None else _bytes(max_size)
     if not rules and not old_builds and most_bytes is None:
         raise Error("Say what to drop: --older-than 30d, --build DIGEST, --old-builds or --max-size 500MB.")
@@ -73,10 +73,10 @@ def prune(
         say(f"Nothing is stored in {path} yet.")
         return
 
-    inputs = Inputs([])
-    pruner = pruning.Pruner(path, inputs.warn)
+    inputs = InputDatabases([])
+    target = pruner.Pruner(path, inputs.warn)
     if old_builds:
-        rules.append(pruning.of_old_builds(pruner.records()))
+        rules.append(pruner.of_old_builds(target.records()))
 
     def doomed(record: Record) -> bool:
         chosen = (not record.kernel or kernel in (None, record.kernel)) and (
@@ -89,12 +89,12 @@ def prune(
         )
 
     if rules and dry_run:
-        say(f"Would drop {amounts(*pruner.count(doomed))} from {path}.")
+        say(f"Would drop {amounts(*target.count(doomed))} from {path}.")
     elif rules:
-        say(f"Dropped {amounts(*pruner.drop(doomed))} from {path}.")
+        say(f"Dropped {amounts(*target.drop(doomed))} from {path}.")
     if most_bytes is not None:
-        size = pruner.fit(most_bytes)
-        say(f"{path} now takes {size:,} bytes, and holds {amounts(*pruner.count())}.")
+        size = target.fit(most_bytes)
+        say(f"{path} now takes {size:,} bytes, and holds {amounts(*target.count())}.")
     inputs.finish()
 
 

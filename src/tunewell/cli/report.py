@@ -9,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from tunewell.catalog.reading import read_all
+from tunewell.catalog.stream import read_all
 from tunewell.catalog.view import selected
 from tunewell.cli.common import DatabaseArgument, DeviceOption, KernelOption, default_database, say
-from tunewell.cli.transfer import Inputs, amounts, counted_as
+from tunewell.cli.inputs import InputDatabases, amounts, counted_as
 from tunewell.core.errors import Error, FormatError, printable
 from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
-from tunewell.formats.source import strictly
+from tunewell.formats.input_file import strictly
 from tunewell.store.memory import without_collection
 
 _PAGE = re.compile(rb"(?i)(?:\xef\xbb\xbf)?\s*(?:<!doctype html|<html)")
@@ -42,7 +42,7 @@ def report(
 
     _require_replaceable(output)
     path = database or default_database()
-    inputs, faults = Inputs([]), set()
+    inputs, faults = InputDatabases([]), set()
 
     def warn(fault: FormatError) -> None:
         faults.add(str(fault))

@@ -23,7 +23,7 @@ from tunewell.cli.decisions import as_object, by_problem, decision_table
 from tunewell.core.errors import FormatError
 from tunewell.core.options import current_options
 from tunewell.core.records import describe
-from tunewell.formats.source import strictly
+from tunewell.formats.input_file import strictly
 
 
 def show(

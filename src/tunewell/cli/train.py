@@ -27,7 +27,7 @@ from tunewell.core.device import host_device
 from tunewell.core.errors import Error, FormatError, NewerFormat
 from tunewell.core.files import write_whole
 from tunewell.core.options import current_options
-from tunewell.formats.source import strictly
+from tunewell.formats.input_file import strictly
 
 if TYPE_CHECKING:
     from tunewell.selector.contents import DeviceRecord

@@ -2,7 +2,7 @@
 
 import typer
 
-from tunewell.catalog.validating import Validation, validate_database
+from tunewell.catalog.validation import Validation, validate_database
 from tunewell.cli.common import (
     DatabaseArgument,
     DeviceOption,
@@ -13,7 +13,7 @@ from tunewell.cli.common import (
     say,
     tell,
 )
-from tunewell.cli.transfer import amounts, counted_as
+from tunewell.cli.inputs import amounts, counted_as
 from tunewell.store.memory import without_collection
 
 

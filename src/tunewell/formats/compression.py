@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any, cast
 
 from tunewell.core.errors import FormatError
-from tunewell.store.screening import screen
+from tunewell.store.limits import screen
 from tunewell.store.whole_file import MOST_BYTES, too_large
 
 # Real results shrink 10 to 50 times, so a file that swells far more is refused before it fills the memory.

@@ -7,7 +7,7 @@ import json
 import math
 from typing import Any
 
-from tunewell.formats.source import LeftOut, Source
+from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.store.codec import MOST_DEPTH
 from tunewell.store.json_text import JsonText, pieces
 
@@ -36,7 +36,7 @@ decode_with_care = json.JSONDecoder(parse_constant=_marked, parse_float=_float).
 class Document:
     """Its limits are checked on the text, at a fraction of the cost of visiting each value."""
 
-    def __init__(self, source: Source, text: str | None = None) -> None:
+    def __init__(self, source: InputFile, text: str | None = None) -> None:
         self._source = source
         self._json = JsonText(source.content if text is None else text, source.path, MOST_LEVELS)
         self.text, self.unclosed = self._json.text, self._json.outline.unclosed

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tunewell.core.errors import FormatError
 from tunewell.core.records import Build, Measurement, Problem, StoredDecision, digest
 from tunewell.formats.compression import uncompressed
+from tunewell.formats.input_file import InputFile, Remark, ignore
 from tunewell.formats.registry import FORMATS, Format
-from tunewell.formats.source import Remark, Source, ignore
 from tunewell.store.codec import Record, Report
 from tunewell.store.memory import Listing
 from tunewell.store.whole_file import read_limited, signature_of, within_memory
@@ -23,15 +23,15 @@ _IN_FOLDERS = [(each.is_named_so, each) for each in FORMATS if each.is_named_so]
 _LIFE = 100
 
 
-class Member(NamedTuple):
+class ConfigFile(NamedTuple):
     path: str
     subfolder: str
     format: Format
 
 
-def members(root: Path, remark: Remark = ignore) -> list[Member]:
+def members(root: Path, remark: Remark = ignore) -> list[ConfigFile]:
     """The files that another tool would look for, in a fixed order. Links to folders are not followed."""
-    found: list[Member] = []
+    found: list[ConfigFile] = []
     strangers: list[str] = []
 
     def visit(folder: str, subfolder: str, depth: int) -> None:
@@ -44,7 +44,7 @@ def members(root: Path, remark: Remark = ignore) -> list[Member]:
             elif (name := uncompressed(name)).endswith(".json") and entry.is_file():
                 for is_named_so, kind in _IN_FOLDERS:
                     if is_named_so(name):
-                        found.append(Member(entry.path, subfolder, kind))
+                        found.append(ConfigFile(entry.path, subfolder, kind))
                         break
                 else:
                     strangers.append(entry.path)
@@ -56,7 +56,7 @@ def members(root: Path, remark: Remark = ignore) -> list[Member]:
     return found
 
 
-def require_members(root: Path, remark: Remark = ignore) -> list[Member]:
+def require_members(root: Path, remark: Remark = ignore) -> list[ConfigFile]:
     if not (found := members(root, remark)):
         raise FormatError(
             f"{root}: this folder is not a tunewell database, as it has no file named tunewell-folder, and "
@@ -67,14 +67,14 @@ def require_members(root: Path, remark: Remark = ignore) -> list[Member]:
 
 
 def read_members(
-    found: list[Member], names: Sequence[str], report: Report, remark: Remark = ignore
+    found: list[ConfigFile], names: Sequence[str], report: Report, remark: Remark = ignore
 ) -> Iterator[Record]:
     """A subfolder stands for a version of Triton or of the kernel, so it gives its records a build."""
     seen = set()
     for file, subfolder, kind in found:
         path = Path(file)
         try:
-            source = Source(path, read_limited(path), names, report, remark)
+            source = InputFile(path, read_limited(path), names, report, remark)
             # vLLM and SGLang spell one name in two ways, and some folders have both.
             is_twin = (spelling := (subfolder, source.name.replace(" ", ""))) in seen
             seen.add(spelling)

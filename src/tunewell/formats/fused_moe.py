@@ -14,8 +14,8 @@ from tunewell.core.device import device_of_key
 from tunewell.core.records import Problem, StoredDecision
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import Document, dumps
-from tunewell.formats.exporting import POSITION, Export, Files, in_order, note, position
-from tunewell.formats.source import Source
+from tunewell.formats.export import POSITION, Export, Files, in_order, note, position
+from tunewell.formats.input_file import InputFile
 from tunewell.store.codec import Invalid, Record, shown
 from tunewell.store.identity import sorted_text
 
@@ -32,7 +32,7 @@ _WHOLE = frozenset({int, bool})
 _NEEDED = {"BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"}
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     if is_named_so(source.name) and source.head.lstrip().startswith("{"):
         return True
     return source.is_object_with(*_NEEDED, "num_warps") and bool(_SIGN.search(source.head))
@@ -42,7 +42,7 @@ def is_named_so(name: str) -> bool:
     return name.startswith(("E=", "N=")) and name.endswith(".json")
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     document = Document(source)
     if type(top := document.parse()) is not dict:
         raise source.fault("the top level", "it must map token counts to configs. Restore the file")

@@ -11,19 +11,19 @@ from tunewell.core.errors import FormatError
 from tunewell.core.records import HARMFUL, NOTHING, Measurement, Problem, StoredDecision
 from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
-from tunewell.formats.exporting import Export, Files, note, subject
+from tunewell.formats.export import Export, Files, note, subject
+from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.formats.searches import (
     HEADER,
     KERNEL_TUNER,
     T4,
     TIMINGS,
-    Search,
+    SearchRecords,
     export_searches,
     mention_other_winner,
     milliseconds,
     with_decision,
 )
-from tunewell.formats.source import LeftOut, Source
 from tunewell.formats.t4_results import is_unit, kept_result, rescaled, scale_of, timing_of
 from tunewell.store.codec import NO_BUILD, Invalid, Record, shown, text_of
 from tunewell.store.identity import natural_order, sorted_text
@@ -39,11 +39,11 @@ _KEY = "kernel_tuner_key"  # Only where the values do not spell it, as with a tu
 _NEEDED_FOR_A_TIME_LIMIT = {"compile_time", "verification_time", "benchmark_time"}
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     return source.is_object_with("tune_params_keys") or bool(_CACHE_FIRST.match(source.head))
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     document = _closed(source)
     header = document.parse()
     try:
@@ -85,7 +85,7 @@ def read(source: Source) -> Iterator[Record]:
     return iter(with_decision(source, measurements, {KERNEL_TUNER + HEADER: header}))
 
 
-def _closed(source: Source) -> Document:
+def _closed(source: InputFile) -> Document:
     document = Document(source)
     if not document.unclosed:
         return document
@@ -124,7 +124,7 @@ def export(export: Export) -> Files:
     return export_searches(export, _write)
 
 
-def _write(export: Export, search: Search) -> str:
+def _write(export: Export, search: SearchRecords) -> str:
     first, kept = search.measurements[0], search.header(KERNEL_TUNER)
     if missing := [name for name in ("kernel", "device") if not getattr(first, name)]:
         options = " and ".join(f"--{name}" for name in missing)
@@ -155,7 +155,7 @@ def _write(export: Export, search: Search) -> str:
     return f'{dumps(header, indent="")[:-2]},\n"cache": {{\n{lines}' + "}\n}"
 
 
-def _parameters(export: Export, search: Search, known: Any) -> list[str]:
+def _parameters(export: Export, search: SearchRecords, known: Any) -> list[str]:
     first = search.measurements[0]
     for each in search.measurements:
         if each.config.keys() != first.config.keys():

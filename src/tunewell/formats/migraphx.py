@@ -12,8 +12,8 @@ from typing import Any
 from tunewell.core.records import Build, Problem, StoredDecision, canonical, digest
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.documents import MOST_LEVELS, Document, decode_with_care, dumps
-from tunewell.formats.exporting import POSITION, Export, Files, note
-from tunewell.formats.source import Source
+from tunewell.formats.export import POSITION, Export, Files, note
+from tunewell.formats.input_file import InputFile
 from tunewell.store.codec import MOST_DEPTH, NO_BUILD, Invalid, Record, require_plain, shown, text_of
 from tunewell.store.identity import Memo, sorted_text
 from tunewell.store.json_text import loads
@@ -44,15 +44,15 @@ _NEWER_SHAPES = Build(toolchain=digest(_OWN, _ADDED_KEY))
 _Section = tuple[str, Any, Iterable[Any]]
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     return "problem_key" in source.head if is_sqlite(source) else bool(_SIGN.match(source.head))
 
 
-def is_sqlite(source: Source) -> bool:
+def is_sqlite(source: InputFile) -> bool:
     return source.head.startswith(_SQLITE)
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     decided: dict[object, StoredDecision] = {}
     pending, new, words = 0, tuple.__new__, Memo(_word)
     for place, device, entries in _tables(source) if is_sqlite(source) else _lists(source):
@@ -91,7 +91,7 @@ def read(source: Source) -> Iterator[Record]:
     return iter(decided.values())
 
 
-def _lists(source: Source) -> Iterator[_Section]:
+def _lists(source: InputFile) -> Iterator[_Section]:
     top = Document(source).parse()
     if not any(map(_is_section, top[:10])):
         yield "[{}]", None, top
@@ -112,7 +112,7 @@ def _is_device(value: Any) -> bool:
     return type(value) is dict and "problem" not in value and not value.keys().isdisjoint(_UNKNOWN_DEVICE)
 
 
-def _tables(source: Source) -> Iterator[_Section]:
+def _tables(source: InputFile) -> Iterator[_Section]:
     if any(path.stat().st_size for path in companions(source.path)):
         raise source.fault(
             "its journal", "a write is unfinished. Wait for it, or open the file once in sqlite3"

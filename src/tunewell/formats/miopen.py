@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunewell.core.records import NOTHING, Measurement, StoredDecision
-from tunewell.formats.source import SIGN_WITHIN, Source
+from tunewell.formats.input_file import SIGN_WITHIN, InputFile
 from tunewell.store.codec import NO_BUILD, Invalid, Record
 from tunewell.store.identity import Memo
 
@@ -23,11 +23,11 @@ _DEVICE = re.compile(r"gfx[0-9a-f]+(?:_[0-9]+)?(?=\.)")
 _KEY_FORM = "the key is not a convolution's, such as 64-56-56-3x3-64-56-56-8-1x1-1x1-1x1-0-NCHW-FP32-F"
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     return bool(_SIGN.search(source.head, 0, SIGN_WITHIN))
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     device = found[0] if (found := _DEVICE.search(source.name)) else ""
     numbers, axes, rests = Memo(int), Memo(_axes), Memo(_rest_of_key)
     configs, details = Memo(_config), Memo(_details)

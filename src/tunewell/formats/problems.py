@@ -11,8 +11,8 @@ from typing import Any
 from tunewell.core.errors import Error, FormatError, did_you_mean
 from tunewell.core.records import Problem, canonical
 from tunewell.formats.cells import read_value
+from tunewell.formats.input_file import InputFile
 from tunewell.formats.sheet import Sheet, find_header, require_distinct
-from tunewell.formats.source import Source
 from tunewell.store.codec import Invalid
 from tunewell.store.whole_file import read_limited
 
@@ -31,7 +31,7 @@ def read_problems(path: str | os.PathLike[str], names: Sequence[str]) -> list[Pr
         raise FormatError(
             f"{path}: there is no such file. Give a CSV file with the columns {', '.join(names)}."
         )
-    source = Source(path, read_limited(path))
+    source = InputFile(path, read_limited(path))
     found = find_header(source, lambda cells: sum(_name_of(cell, names) is not None for cell in cells))
     if found is None:
         raise source.fault(

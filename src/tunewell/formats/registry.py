@@ -16,12 +16,12 @@ from tunewell.formats import (
     miopen,
     t4,
     table,
-    table_writing,
+    table_writer,
     triton,
     tunableop,
 )
-from tunewell.formats.exporting import Export, Files
-from tunewell.formats.source import Source
+from tunewell.formats.export import Export, Files
+from tunewell.formats.input_file import InputFile
 from tunewell.store import json_file
 from tunewell.store.codec import Record, Report
 from tunewell.store.json_text import JsonText, starts_as_json
@@ -32,9 +32,9 @@ from tunewell.store.whole_file import WholeFile
 class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]  # Of an output, with "" for a folder. Ours are chosen by theirs.
-    detect: Callable[[Source], bool]  # From `source.head`, so that it is quick for any size.
+    detect: Callable[[InputFile], bool]  # From `source.head`, so that it is quick for any size.
     # Checked records. Equal problems and configs should be shared.
-    read: Callable[[Source], Iterator[Record]]
+    read: Callable[[InputFile], Iterator[Record]]
     write: Callable[[Iterable[Record], IO[bytes]], None] | None = None  # Ours, which hold everything.
     export: Callable[[Export], Files] | None = None  # Another tool's, which hold less.
     is_named_so: Callable[[str], bool] | None = None  # Picks its files from a folder.
@@ -90,18 +90,18 @@ FORMATS = (
         (".csv",),
         lambda source: not starts_as_json(source.head) and table.detect(source),
         table.read,
-        table_writing.write,
+        table_writer.write,
     ),
     Format("tunableop", (".csv",), tunableop.detect, tunableop.read, export=tunableop.export),
     Format("miopen", (), miopen.detect, miopen.read),
 )
 
 
-def read_source(source: Source) -> Iterator[Record]:
+def read_source(source: InputFile) -> Iterator[Record]:
     return format_of(source).read(source)
 
 
-def format_of(source: Source) -> Format:
+def format_of(source: InputFile) -> Format:
     for each in FORMATS:
         if each.detect(source):
             return each
@@ -127,7 +127,7 @@ class TextDatabase(WholeFile[MemoryStore | Listing]):
     def __init__(self, path: Path, names: Sequence[str], report: Report) -> None:
         def parse(data: bytes) -> MemoryStore | Listing:
             with without_collection():
-                found = format_of(source := Source(path, data, names, report))
+                found = format_of(source := InputFile(path, data, names, report))
                 return (Listing if found.is_foreign else MemoryStore)(path, found.read(source))
 
         super().__init__(path, parse)

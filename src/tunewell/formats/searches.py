@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from tunewell.core.records import NOTHING, Measurement, StoredDecision, digest
 from tunewell.formats.documents import is_not_finite
-from tunewell.formats.exporting import Export, Files, note, subject
-from tunewell.formats.source import Source
+from tunewell.formats.export import Export, Files, note, subject
+from tunewell.formats.input_file import InputFile
 from tunewell.store.codec import Invalid, Record, shown
 from tunewell.store.identity import PerObject, natural_order, quick_canonical
 
@@ -30,7 +30,7 @@ TIMINGS = {
 _NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))|-?[0-9]{1,30}\.[0-9]{1,30}")
 
 
-class Search(NamedTuple):
+class SearchRecords(NamedTuple):
     measurements: list[Measurement]
     decision: StoredDecision | None
 
@@ -40,7 +40,7 @@ class Search(NamedTuple):
 
 
 def with_decision(
-    source: Source, measurements: list[Measurement], notes: Mapping[str, Any] = NOTHING
+    source: InputFile, measurements: list[Measurement], notes: Mapping[str, Any] = NOTHING
 ) -> list[Record]:
     """One search's measurements, and its fastest as the decision. `notes` go with that, if there is one."""
     times = [each[6] or math.inf for each in measurements]
@@ -71,7 +71,7 @@ def as_number(value: Any) -> Any:
     return int(value) if number[1] else float(value)
 
 
-def export_searches(export: Export, write: Callable[[Export, Search], str]) -> Files:
+def export_searches(export: Export, write: Callable[[Export, SearchRecords], str]) -> Files:
     """A file for each search. A decision that was never measured here counts as its measurement."""
     text_of = PerObject(quick_canonical)
     measured: dict[tuple[Any, ...], list[Measurement]] = {}
@@ -98,12 +98,12 @@ def export_searches(export: Export, write: Callable[[Export, Search], str]) -> F
         but="taken",
     )
     return {
-        _file_name(group[0], key): write(export, Search(group, decided.get(key))).encode()
+        _file_name(group[0], key): write(export, SearchRecords(group, decided.get(key))).encode()
         for key, group in measured.items()
     }
 
 
-def mention_other_winner(export: Export, search: Search, written: list[Measurement]) -> None:
+def mention_other_winner(export: Export, search: SearchRecords, written: list[Measurement]) -> None:
     """These formats mark no winner, so a reader takes the fastest."""
     if (decision := search.decision) and any(each.time_ms for each in written):
         least = min(each.time_ms for each in written if each.time_ms)

@@ -21,9 +21,9 @@ from tunewell.formats.cells import (
     read_text,
     read_value,
 )
-from tunewell.formats.source import Source
+from tunewell.formats.input_file import InputFile
 from tunewell.store.codec import Invalid
-from tunewell.store.screening import MOST_LINE_BYTES
+from tunewell.store.limits import MOST_LINE_BYTES
 
 # How many of a row's cells name known columns, or 0 if the row is not the header.
 Score = Callable[[list[str]], int]
@@ -47,7 +47,7 @@ class _Survey(NamedTuple):
     with_pairs: set[int]  # Columns that have a cell like `64,32`.
 
 
-def find_header(source: Source, score: Score) -> tuple[int, str] | None:
+def find_header(source: InputFile, score: Score) -> tuple[int, str] | None:
     """The number of lines above the header, and the delimiter."""
     best, found = 0, None
     for above, line in enumerate(itertools.islice(io.StringIO(source.head, newline=""), _MOST_TITLE_LINES)):
@@ -66,7 +66,7 @@ def find_header(source: Source, score: Score) -> tuple[int, str] | None:
 class _Rows:
     """One pass over a file's rows. Quotes can join any number of lines, so a row has a line's limit too."""
 
-    def __init__(self, source: Source, above: int, delimiter: str) -> None:
+    def __init__(self, source: InputFile, above: int, delimiter: str) -> None:
         self._source, self._above, self._delimiter = source, above, delimiter
         self._letters = self._cells = 0  # Those that have been read since a row was last complete.
         batches = self._batches()
@@ -102,7 +102,7 @@ class _Rows:
 class Sheet:
     """`header`, then `rows()`, each as wide as the header. `line` is where the latest row ended."""
 
-    def __init__(self, source: Source, above: int, delimiter: str) -> None:
+    def __init__(self, source: InputFile, above: int, delimiter: str) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_LETTERS))
         self._source, self._above, self._delimiter = source, above, delimiter
         self._rows = _Rows(source, above, delimiter)

@@ -11,19 +11,19 @@ from tunewell.core.errors import NewerFormat
 from tunewell.core.records import NOTHING, Measurement
 from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
-from tunewell.formats.exporting import POSITION, Export, Files, in_order, note, position
+from tunewell.formats.export import POSITION, Export, Files, in_order, note, position
+from tunewell.formats.input_file import InputFile
 from tunewell.formats.searches import (
     HEADER,
     KERNEL_TUNER,
     T4,
     TIMINGS,
-    Search,
+    SearchRecords,
     as_number,
     export_searches,
     mention_other_winner,
     with_decision,
 )
-from tunewell.formats.source import Source
 from tunewell.formats.t4_results import (
     STATUSES,
     UNIT,
@@ -43,11 +43,11 @@ _SIGNS = ("schema_version", "timeunit", "invalidity", "configuration")
 _INVALIDITIES = {status: word for word, status in STATUSES.items()} | {"crash": "runtime"}
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     return source.is_object_with("results") and source.is_object_with(*_SIGNS)
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     header = Document(source).parse()
     version = re.match(r"[0-9]{1,9}(?=\.)", str(header.get("schema_version")))
     if version and int(version[0]) > 1:
@@ -102,7 +102,7 @@ def export(export: Export) -> Files:
     return export_searches(export, _write)
 
 
-def _write(export: Export, search: Search) -> str:
+def _write(export: Export, search: SearchRecords) -> str:
     kept, first = search.header(T4), search.measurements[0]
     top = dict(kept["top"]) if type(kept.get("top")) is dict else None
     if top is None or not is_unit(_metadata(top).get("timeunit") or "ms"):

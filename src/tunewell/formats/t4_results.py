@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tunewell.core.records import Measurement
-from tunewell.formats.exporting import note
+from tunewell.formats.export import note
 from tunewell.formats.searches import T4, milliseconds
 from tunewell.store.codec import Invalid, shown
 

@@ -19,8 +19,8 @@ from tunewell.core.records import (
     describe,
 )
 from tunewell.formats.cells import read_text
+from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.formats.sheet import Sheet, find_header, folded
-from tunewell.formats.source import LeftOut, Source
 from tunewell.formats.table_columns import BUILD_COLUMNS, Columns, header_score, is_recased
 from tunewell.formats.table_dates import Dates
 from tunewell.store.codec import NO_BUILD, Invalid, Record, decision_of, spread_of, status_of, text_of
@@ -35,19 +35,19 @@ _SIGNS = ("time", "config", "problem", "device", "kernel", "status", "decision")
 _STATUSES = {status: status for status in STATUSES}
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     # Splitting lines in every way is slow for a file that cannot have a header.
     head = source.head.lower()
     return any(word in head for word in _SIGNS) and find_header(source, header_score) is not None
 
 
-def has_lost_case(source: Source) -> bool:
+def has_lost_case(source: InputFile) -> bool:
     found = find_header(source, header_score)
-    head = Source(source.path, source.head.encode())  # So that a large file is not decompressed for this.
+    head = InputFile(source.path, source.head.encode())  # So that a large file is not decompressed for this.
     return found is not None and is_recased(Sheet(head, *found).header)
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     """The measurements in the file's order, then the decisions."""
     found = find_header(source, header_score)
     assert found is not None
@@ -132,7 +132,7 @@ _ABSENT = object()
 
 
 class _Reader:
-    def __init__(self, source: Source, sheet: Sheet, columns: Columns) -> None:
+    def __init__(self, source: InputFile, sheet: Sheet, columns: Columns) -> None:
         self._source, self._sheet, self._fields = source, sheet, columns.fields
         groups = columns.groups
         self._problem = _Group(sheet, groups["problem"], lasting=True)

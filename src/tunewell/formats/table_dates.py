@@ -7,8 +7,8 @@ import json
 from tunewell.core.state import lazy
 from tunewell.formats.cells import read_text
 from tunewell.formats.dates import OURS, read_date, shows_day_first
+from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.formats.sheet import Sheet, folded
-from tunewell.formats.source import LeftOut, Source
 from tunewell.formats.table_columns import Columns
 from tunewell.store.codec import Invalid, text_of
 
@@ -24,7 +24,7 @@ def write_taken(taken: str) -> str:
 class Dates:
     """A cell that is no date costs only its row's date, so it is kept as text, with one warning."""
 
-    def __init__(self, source: Source, sheet: Sheet, columns: Columns) -> None:
+    def __init__(self, source: InputFile, sheet: Sheet, columns: Columns) -> None:
         self._source, self._sheet, self._column = source, sheet, columns.fields.get("taken")
         self._known: dict[str, str] = {}
         self._has_warned = False

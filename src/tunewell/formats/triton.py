@@ -7,8 +7,8 @@ from typing import Any
 
 from tunewell.core.records import NOTHING, Measurement, Problem
 from tunewell.formats.documents import NOT_FINITE, Document
+from tunewell.formats.input_file import InputFile
 from tunewell.formats.searches import as_number, milliseconds, with_decision
-from tunewell.formats.source import Source
 from tunewell.store.codec import Invalid, Record, shown
 
 SUFFIX = ".autotune.json"
@@ -17,7 +17,7 @@ _WORDS = {"True": True, "False": False, "None": None}
 _FAILED = {NOT_FINITE: "Infinity"}
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     return source.is_object_with("configs_timings")
 
 
@@ -25,7 +25,7 @@ def is_named_so(name: str) -> bool:
     return name.endswith(SUFFIX)
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     top = Document(source).parse()
     if (
         type(top) is not dict

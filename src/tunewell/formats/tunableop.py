@@ -14,8 +14,8 @@ from tunewell.core.records import NOTHING, Build, Measurement, Problem, StoredDe
 from tunewell.core.state import lazy
 from tunewell.formats.cells import Ambiguous, mark_shown_by, read_number
 from tunewell.formats.compression import uncompressed
-from tunewell.formats.exporting import POSITION, Export, Files
-from tunewell.formats.source import SIGN_WITHIN, LeftOut, Source
+from tunewell.formats.export import POSITION, Export, Files
+from tunewell.formats.input_file import SIGN_WITHIN, InputFile, LeftOut
 from tunewell.store.codec import NO_BUILD, Invalid, Record
 from tunewell.store.identity import Memo, PerObject
 
@@ -44,11 +44,11 @@ _NO_TIME = re.compile(rf"[-+]?0*+[.,]?0*+|{_FAILED.pattern}", re.IGNORECASE)
 _UNSAFE = re.compile(r'(?:^|[,;|])\s*(?:["=@\uff1d]|[-+](?![0-9.]+(?:e[-+]?[0-9]+)?(?:,|$)))')
 
 
-def detect(source: Source) -> bool:
+def detect(source: InputFile) -> bool:
     return bool(_SIGN.search(source.head, 0, SIGN_WITHIN))
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: InputFile) -> Iterator[Record]:
     return _Reader(source).records()
 
 
@@ -73,7 +73,7 @@ def _identity(validators: Mapping[str, str]) -> tuple[list[list[str]], str, Buil
 
 
 class _Reader:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self._source, self._lines = source, source.split_lines()
         sign = _SIGN.search(source.head)
         self._delimiter = (sign[1] or sign[2]) if sign else ","

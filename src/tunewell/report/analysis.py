@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tunewell.core.records import Measurement, describe
-from tunewell.report.fitting import brief, label, ratio
-from tunewell.report.results import ABSENT, Columns, Floats, Integers, Parameter, Results
+from tunewell.report.brevity import brief, label, ratio
+from tunewell.report.results import ABSENT, Floats, Integers, ParameterColumn, Results, TrialColumns
 
 _MOST_BINS = 40
 _MOST_STEPS = 60
@@ -46,7 +46,7 @@ def analyse(results: Results, at: int | None) -> dict[str, Any]:
     }
 
 
-def best_so_far(columns: Columns) -> Floats:
+def best_so_far(columns: TrialColumns) -> Floats:
     """After each trial, the least loss of its search. Infinite until something has worked."""
     # Each search is moved below all earlier ones, so that one running minimum starts afresh with each.
     shift = (columns.search - columns.search[:1]) * 2 * _NO_TIME
@@ -54,7 +54,7 @@ def best_so_far(columns: Columns) -> Floats:
     return np.where(least > _NO_TIME / 2, math.inf, least)
 
 
-def _progress(columns: Columns) -> list[list[float | None]]:
+def _progress(columns: TrialColumns) -> list[list[float | None]]:
     """Rows of a number of trials, and the best loss by then: its 10th, 50th and 90th percentile."""
     _, starts, lengths = np.unique(columns.search, return_index=True, return_counts=True)
     least = best_so_far(columns)
@@ -89,7 +89,7 @@ def _spread(losses: Floats) -> dict[str, Any] | None:
     }
 
 
-def _effect(parameter: Parameter, codes: Integers, columns: Columns) -> dict[str, Any] | None:
+def _effect(parameter: ParameterColumn, codes: Integers, columns: TrialColumns) -> dict[str, Any] | None:
     """How much of the spread goes with a parameter, and the losses at each of its values."""
     timed = ~np.isnan(columns.loss)
     usable = timed & (codes != ABSENT)

@@ -13,7 +13,7 @@ import jinja2
 
 from tunewell.core.errors import Error
 from tunewell.core.version import __version__
-from tunewell.report.fitting import embedded, label, within
+from tunewell.report.brevity import embedded, label, within
 from tunewell.report.portability import portability
 from tunewell.report.results import Results, Survey
 from tunewell.report.view import overview, view

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.report.fitting import label, ratio
+from tunewell.report.brevity import label, ratio
 from tunewell.report.results import NO_WINNER, Results
 
 _MOST_DEVICES = 16

@@ -57,7 +57,7 @@ class Search(NamedTuple):
         return default[1] / self.time_ms if default and self.time_ms and default[1] < 1e300 else None
 
 
-class Columns(NamedTuple):
+class TrialColumns(NamedTuple):
     """Every trial of some searches, one search after another."""
 
     search: Integers
@@ -65,11 +65,11 @@ class Columns(NamedTuple):
     loss: Floats  # The logarithm of the time over the winner's, or NaN where there is no time.
     failed: NDArray[np.bool_]
 
-    def rows(self, rows: slice) -> Columns:
-        return Columns(self.search[rows], self.config[rows], self.loss[rows], self.failed[rows])
+    def rows(self, rows: slice) -> TrialColumns:
+        return TrialColumns(self.search[rows], self.config[rows], self.loss[rows], self.failed[rows])
 
 
-class Parameter(NamedTuple):
+class ParameterColumn(NamedTuple):
     name: str
     values: list[str]
     codes: Integers  # Each trial's place in `values`, or ABSENT.
@@ -102,7 +102,7 @@ class Results:
         return np.cumsum([0, *(len(each.trials) for each in self.searches)], dtype=np.int64)
 
     @functools.cached_property
-    def columns(self) -> Columns:
+    def columns(self) -> TrialColumns:
         trials = [trial for each in self.searches for trial in each.trials]
         search = np.repeat(np.arange(len(self.searches), dtype=np.int64), np.diff(self.starts))
         config = np.array([number for each in self.searches for number in each.configs], np.int64)
@@ -110,7 +110,9 @@ class Results:
         times = np.array([each.time_ms for each in trials], np.float64)
         times[failed] = math.nan
         winning = np.array([each.time_ms or _fastest(each.trials, each.configs)[1] for each in self.searches])
-        return Columns(search, config, np.log(times) - np.log(winning.astype(np.float64))[search], failed)
+        return TrialColumns(
+            search, config, np.log(times) - np.log(winning.astype(np.float64))[search], failed
+        )
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -120,7 +122,7 @@ class Results:
         return list(dict.fromkeys(itertools.chain.from_iterable(map(self.config, numbers))))
 
     @functools.cached_property
-    def parameters(self) -> list[Parameter]:
+    def parameters(self) -> list[ParameterColumn]:
         numbers, places = np.unique(self.columns.config, return_inverse=True)
         configs, found = list(map(self.config, numbers.tolist())), []
         for name in self.names[:MOST_PARAMETERS]:
@@ -129,7 +131,7 @@ class Results:
             values = sorted(holders, key=lambda text: natural_order(configs[holders[text]][name]))
             code_of = {None: ABSENT} | {text: code for code, text in enumerate(values)}
             found.append(
-                Parameter(name, values, np.array([code_of[each] for each in texts], np.int64)[places])
+                ParameterColumn(name, values, np.array([code_of[each] for each in texts], np.int64)[places])
             )
         return found
 

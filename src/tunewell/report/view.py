@@ -14,7 +14,7 @@ import numpy as np
 
 from tunewell.core.records import Config, StoredDecision, describe
 from tunewell.report.analysis import analyse, best_so_far
-from tunewell.report.fitting import brief, label, ratio, within
+from tunewell.report.brevity import brief, label, ratio, within
 from tunewell.report.results import MOST_PARAMETERS, NO_WINNER, Results, Search
 from tunewell.runtime.limit import share_of_roofline
 

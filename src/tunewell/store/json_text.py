@@ -23,7 +23,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PIECE_LETTERS = 1 << 16
 
 
-class Outline:
+class Nesting:
     """The brackets outside the strings of a text, given as `pieces`. Raises `Invalid` past a limit."""
 
     def __init__(self, text: Iterable[bytes], levels: int | None = None) -> None:
@@ -43,9 +43,9 @@ class Outline:
             )
 
 
-def outline_of_file(text: Iterable[bytes], place: object, levels: int | None = None) -> Outline:
+def outline_of_file(text: Iterable[bytes], place: object, levels: int | None = None) -> Nesting:
     try:
-        return Outline(text, levels)
+        return Nesting(text, levels)
     except Invalid as cause:
         raise FormatError(f"{place}: {cause}. Correct or restore the file.") from None
 
@@ -57,7 +57,7 @@ def starts_as_json(head: str) -> bool:
 def loads(text: str, decode: Callable[[str], Any] = json.loads) -> Any:
     """As `json.loads`, for a part of a file. Past a limit it raises `Invalid`, which is a `ValueError`."""
     if text.count("[") + text.count("{") > _MOST_LEVELS_PARSED:
-        Outline(pieces(text))
+        Nesting(pieces(text))
     return decode(text)
 
 

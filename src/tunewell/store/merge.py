@@ -18,15 +18,15 @@ Policy = Literal["fastest", "error", "first", "last"]
 NEAR_TIE = 1.01
 
 
-class Claim(NamedTuple):
+class Contender(NamedTuple):
     origin: str
     decision: StoredDecision
 
 
-class Conflict(NamedTuple):
+class MergeConflict(NamedTuple):
     """One exact key with different configs. `chosen` is None under the policy `error`."""
 
-    claims: list[Claim]
+    claims: list[Contender]
     chosen: StoredDecision | None
 
     def __str__(self) -> str:
@@ -40,12 +40,12 @@ class Conflict(NamedTuple):
 class Merged(NamedTuple):
     measured: MemoryStore
     decisions: list[StoredDecision]
-    conflicts: list[Conflict]
+    conflicts: list[MergeConflict]
 
 
 def merge(inputs: Iterable[tuple[str, Iterable[Record]]], policy: Policy = "fastest") -> Merged:
     """Merge named streams of records. Only `first` and `last` depend on their order."""
-    claims: defaultdict[object, list[Claim]] = defaultdict(list)
+    claims: defaultdict[object, list[Contender]] = defaultdict(list)
     text_of = PerObject(quick_canonical)
 
     def measurements() -> Iterator[Measurement]:
@@ -54,7 +54,7 @@ def merge(inputs: Iterable[tuple[str, Iterable[Record]]], policy: Policy = "fast
                 if isinstance(each, Measurement):
                     yield each
                 else:
-                    claims[*each[:4], text_of(each.problem)].append(Claim(origin, each))
+                    claims[*each[:4], text_of(each.problem)].append(Contender(origin, each))
 
     merged = Merged(MemoryStore("merged", measurements()), [], [])
     for rivals in claims.values():
@@ -71,7 +71,7 @@ def merge(inputs: Iterable[tuple[str, Iterable[Record]]], policy: Policy = "fast
             else:
                 chosen = None
             if len(by_config) > 1:
-                merged.conflicts.append(Conflict(rivals, chosen))
+                merged.conflicts.append(MergeConflict(rivals, chosen))
         if chosen:
             merged.decisions.append(chosen)
     return merged

@@ -23,9 +23,9 @@ from tunewell.store.sqlite_file import (
     read_header,
     version_in,
 )
-from tunewell.store.sqlite_inserting import SCHEMA, insert
 from tunewell.store.sqlite_migration import migrate
-from tunewell.store.sqlite_reading import SqliteDatabase
+from tunewell.store.sqlite_reader import SqliteDatabase
+from tunewell.store.sqlite_tables import SCHEMA, insert
 from tunewell.store.turns import Turn, in_turn
 
 Result = TypeVar("Result")

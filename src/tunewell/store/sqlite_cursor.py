@@ -20,8 +20,8 @@ from tunewell.store.codec import (
     text_of,
     time_of,
 )
-from tunewell.store.sqlite_checksums import case_checksum, document_digest, problem_digest, record_checksum
 from tunewell.store.sqlite_file import version_of
+from tunewell.store.sqlite_tables import case_checksum, document_digest, problem_digest, record_checksum
 
 Row = tuple[int, Any, int]  # The row's id, its record, and the checksum of what it holds.
 _Case = tuple[str, str, Problem, int]  # The kernel, the device, the problem, and their checksum.

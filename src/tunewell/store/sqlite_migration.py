@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunewell.store.sqlite_cursor import Cursor
 from tunewell.store.sqlite_file import structural_faults, version_of
-from tunewell.store.sqlite_inserting import CHECKSUM_COLUMN
+from tunewell.store.sqlite_tables import CHECKSUM_COLUMN
 
 
 def migrate(connection: sqlite3.Connection, path: Path) -> None:

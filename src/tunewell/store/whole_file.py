@@ -15,8 +15,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
 from tunewell.core.records import Measurement, Problem, StoredDecision
+from tunewell.store.limits import in_pieces, screen_if_large
 from tunewell.store.memory import Listing, MemoryStore
-from tunewell.store.screening import in_pieces, screen_if_large
 
 MOST_BYTES = 1 << 30
 _MOST_PIPED_BYTES = 256 << 20  # A pipe does not say how long it is, so all up to its limit must be held.

@@ -1,16 +1,24 @@
-"""The SQLite tables, and records as their rows. Problems and configs are kept once each."""
+"""The tables of a SQLite database, their checksums, and how records become their rows.
+
+Problems and documents are kept once each, under a digest. SQLite keeps no checksum of what a row holds, so
+each record has one. It covers the record's own columns and the digests of the rows that it points to, not
+their ids, so it also fails where an id has come to mean another row.
+"""
 
 from __future__ import annotations
 
 import sqlite3
+import struct
 from collections.abc import Iterable
 from typing import Any
+from zlib import crc32
 
-from tunewell.core.records import Measurement
+from tunewell.core.records import Measurement, digest
 from tunewell.store.codec import Record, compact
-from tunewell.store.identity import PerObject, sorted_text
-from tunewell.store.sqlite_checksums import case_checksum, document_digest, problem_digest, record_checksum
+from tunewell.store.identity import PerObject, quick_canonical, sorted_text
 from tunewell.store.sqlite_file import APPLICATION_ID, VERSION
+
+_pack = struct.Struct("<I16s16sdd").pack
 
 CHECKSUM_COLUMN = "checksum INTEGER NOT NULL DEFAULT 0"  # SQLite adds a column only if it has a default.
 
@@ -45,6 +53,27 @@ _VALUES_IN_A_STATEMENT = 900  # The oldest SQLite allows 999.
 _NULL = -1  # Python takes several times as long to pass None as a number.
 
 _Entry = tuple[int, bytes]  # The id and the digest of a problem or a document.
+
+
+def problem_digest(problem: object) -> bytes:
+    return bytes.fromhex(digest(quick_canonical(problem)))
+
+
+def document_digest(document: object) -> bytes:
+    return bytes.fromhex(digest(sorted_text(document)))
+
+
+def case_checksum(kernel: str, device: str, problem: bytes) -> int:
+    return crc32(f"{kernel}\0{device}".encode(), crc32(problem))
+
+
+def record_checksum(
+    case: int, config: bytes, context: bytes, time_ms: float | None, spread_ms: float | None, texts: str
+) -> int:
+    """`texts` are the row's text columns, with a NUL between them. A decision has no context or spread."""
+    # Adding zero turns -0.0 into 0.0, as SQLite does.
+    spread = -1.0 if spread_ms is None else spread_ms + 0.0
+    return crc32(texts.encode(), crc32(_pack(case, config, context, time_ms or -1.0, spread)))
 
 
 def insert(connection: sqlite3.Connection, records: Iterable[Record]) -> None:

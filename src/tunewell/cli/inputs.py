@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 
 from tunewell.catalog.open import kind_of
-from tunewell.catalog.reading import read_all, spellings
+from tunewell.catalog.output import FORMAT_NAMES, OutputDatabase
+from tunewell.catalog.stream import read_all, spellings
 from tunewell.catalog.view import ARCHITECTURE, extends, named, selected
-from tunewell.catalog.writing import FORMAT_NAMES, Output
 from tunewell.cli.common import tell
 from tunewell.core.errors import Error, FormatError, printable
 from tunewell.core.records import Measurement
 from tunewell.formats import tunableop
 from tunewell.formats.fused_moe import BLOCK_FP8
-from tunewell.formats.source import strictly
+from tunewell.formats.input_file import strictly
 from tunewell.store.codec import Record
 
 ToOption = Annotated[
@@ -39,7 +39,7 @@ ValidatorOption = Annotated[
 MOST_LISTED = 20
 
 
-class Inputs:
+class InputDatabases:
     """Databases to read whole. Damage in one stops the verb; a row that cannot be kept is named."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Inputs:
                 f"warning: {len(self._told):,} records in all were left out. `tunewell validate` lists them."
             )
 
-    def write(self, output: Output, records: Iterable[Record]) -> None:
+    def write(self, output: OutputDatabase, records: Iterable[Record]) -> None:
         counts = [0, 0]
 
         def counted() -> Iterator[Record]:

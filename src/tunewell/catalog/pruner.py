@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of
-from tunewell.catalog.reading import foreign_format, is_foreign_folder, read_all
-from tunewell.catalog.writing import Output
+from tunewell.catalog.output import OutputDatabase
+from tunewell.catalog.stream import foreign_format, is_foreign_folder, read_all
 from tunewell.core.errors import Error
 from tunewell.core.records import Measurement, StoredDecision, canonical
 from tunewell.formats import compression
+from tunewell.formats.input_file import InputFile, strictly
 from tunewell.formats.registry import format_of
-from tunewell.formats.source import Source, strictly
 from tunewell.store.codec import NO_BUILD, Keep, Record, Report
 from tunewell.store.folder import FolderStore
 from tunewell.store.identity import identity
@@ -101,7 +101,7 @@ class Pruner:
                 raise Error(f"{self.path} still takes {size:,} bytes. {_refused(refusals[0])}")
             return size
         with tempfile.TemporaryDirectory() as folder:
-            Output(empty := Path(folder, self.path.name), self._format()).write([])
+            OutputDatabase(empty := Path(folder, self.path.name), self._format()).write([])
             least = empty.stat().st_size
         if most_bytes < least:
             raise Error(
@@ -126,7 +126,7 @@ class Pruner:
 
     def _format(self) -> str:
         return (
-            format_of(Source(self.path, read_limited(self.path))).name
+            format_of(InputFile(self.path, read_limited(self.path))).name
             if self._kind == "text"
             else str(self._kind)
         )
@@ -140,7 +140,7 @@ class Pruner:
         elif name == "json" and self.path.suffix.lower() not in compression.SUFFIXES:
             JsonStore(self.path).retain(keep)
         else:
-            Output(self.path, name, [self.path]).write(filter(keep, self.records()))
+            OutputDatabase(self.path, name, [self.path]).write(filter(keep, self.records()))
 
 
 def _refused(error: OSError) -> str:

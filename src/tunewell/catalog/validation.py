@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunewell.catalog.bundle import Bundle
-from tunewell.catalog.bundling import choose
+from tunewell.catalog.bundle_contents import choose
 from tunewell.catalog.open import kind_of, open_database
-from tunewell.catalog.reading import is_foreign_folder, read_all
+from tunewell.catalog.stream import is_foreign_folder, read_all
 from tunewell.catalog.view import selected
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.files import bundle_refusal
 from tunewell.core.records import Measurement, StoredDecision, describe
 from tunewell.formats.folders import require_members
 from tunewell.formats.registry import UnknownFormat
-from tunewell.store.sqlite_reading import SqliteDatabase
+from tunewell.store.sqlite_reader import SqliteDatabase
 
 MOST_FAULTS = 1000
 

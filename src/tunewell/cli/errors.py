@@ -27,7 +27,7 @@ _REMEDIES = {
 
 
 @contextlib.contextmanager
-def reporting(verb: str | None) -> Iterator[None]:
+def reporting_errors(verb: str | None) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

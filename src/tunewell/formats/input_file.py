@@ -12,7 +12,7 @@ from tunewell.core.state import lazy
 from tunewell.core.text import decoded, sole_encoding
 from tunewell.formats.compression import expanded, head_of, joined, pieces_of, uncompressed
 from tunewell.store.codec import NO_BUILD, Report, refuse
-from tunewell.store.screening import MOST_LINE_BYTES, in_pieces, require_short_lines
+from tunewell.store.limits import MOST_LINE_BYTES, in_pieces, require_short_lines
 
 SIGN_WITHIN = 4096  # A format of lines shows itself in this many letters.
 _HEAD_BYTES = 1 << 16
@@ -40,7 +40,7 @@ def strictly(left_out: Report) -> Report:
     return report
 
 
-class Source:
+class InputFile:
     """`names` are spellings that the caller knows. `report` hears of each record that is passed over.
 
     `remark` hears of what is worth knowing but no fault.

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import IO
 
 from tunewell.catalog.open import SQLITE_SUFFIXES, is_folder_database, kind_of
-from tunewell.catalog.reading import foreign_format, read_all
+from tunewell.catalog.stream import foreign_format, read_all
 from tunewell.core.errors import Error, FormatError, did_you_mean
 from tunewell.core.files import make_folder, partial_beside, write_whole
 from tunewell.core.records import Measurement
 from tunewell.formats import compression, fused_moe, migraphx, tunableop
 from tunewell.formats.compression import compressing, pieces_of, uncompressed
-from tunewell.formats.exporting import Export, Files
+from tunewell.formats.export import Export, Files
 from tunewell.formats.folders import members
+from tunewell.formats.input_file import InputFile, ignore, strictly
 from tunewell.formats.registry import FORMATS
-from tunewell.formats.source import Source, ignore, strictly
 from tunewell.store import sqlite
 from tunewell.store.codec import Record
 from tunewell.store.folder import MARKER
-from tunewell.store.folder_writing import replace_folder
+from tunewell.store.folder_swap import replace_folder
 from tunewell.store.turns import Turn, in_turn
 from tunewell.store.whole_file import MOST_BYTES, signature_of, too_large
 
@@ -37,7 +37,7 @@ _ALIASES = {"csv": "table", "db": "sqlite", fused_moe.BLOCK_FP8: "fused-moe"}
 _MANY_FILES = {each.name for each in FORMATS if each.holds_one_problem}
 
 
-class Output:
+class OutputDatabase:
     """A place to write a database. Make it before reading `inputs`, one of which it may be.
 
     With `like_inputs` and no `to`, inputs in one other tool's format give that format, if the name fits.
@@ -103,7 +103,7 @@ class Output:
             try:
                 if len(data) > MOST_BYTES:
                     raise FormatError(too_large(place))
-                for each in _BY_NAME[self.format].read(Source(place, data)):
+                for each in _BY_NAME[self.format].read(InputFile(place, data)):
                     self.counts[type(each) is Measurement] += 1
             except FormatError as fault:
                 raise export.refusal(f"it would not read back ({fault})") from None

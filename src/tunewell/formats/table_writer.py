@@ -16,7 +16,7 @@ from tunewell.formats.table_columns import BUILD_COLUMNS, GROUPS, column_name
 from tunewell.formats.table_dates import write_taken
 from tunewell.store.codec import NO_BUILD, Record, compact
 from tunewell.store.identity import PerObject
-from tunewell.store.screening import MOST_LINE_BYTES
+from tunewell.store.limits import MOST_LINE_BYTES
 from tunewell.store.whole_file import MOST_BYTES, too_large
 
 

@@ -11,8 +11,8 @@ from tunewell.catalog.open import is_folder_database, kind_of, open_database
 from tunewell.core.errors import FormatError
 from tunewell.formats import table
 from tunewell.formats.folders import members, read_members, require_members
+from tunewell.formats.input_file import InputFile, Remark, ignore
 from tunewell.formats.registry import Format, format_of, read_source
-from tunewell.formats.source import Remark, Source, ignore
 from tunewell.store.codec import Record, Report
 from tunewell.store.whole_file import read_limited
 
@@ -22,7 +22,7 @@ def read_all(
 ) -> Iterator[Record]:
     """Every record. Unlike `open_database`, it keeps none, and a text file's repeats are not removed."""
     if kind_of(path) == "text":
-        return read_source(Source(path, read_limited(path), names, report, remark))
+        return read_source(InputFile(path, read_limited(path), names, report, remark))
     if is_foreign_folder(path):
         return read_members(require_members(path, remark), names, report, remark)
     database = open_database(path, report=report)
@@ -42,11 +42,11 @@ def foreign_format(path: Path) -> Format | None:
     return detected[0] if detected and detected[0].is_foreign else None
 
 
-def _detected(path: Path) -> tuple[Format, Source] | None:
+def _detected(path: Path) -> tuple[Format, InputFile] | None:
     """What is wrong with a file is left for its reader to say."""
     if path.is_file() and kind_of(path) == "text":
         with contextlib.suppress(FormatError):
-            return format_of(source := Source(path, read_limited(path))), source
+            return format_of(source := InputFile(path, read_limited(path))), source
     return None
 
 
