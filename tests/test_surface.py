@@ -13,7 +13,7 @@ import tunewell as tw
 from tunewell.cli.main import VERBS, _application
 from tunewell.core.options import MODES, Options
 from tunewell.core.records import STATUSES, Trial
-from tunewell.runtime.inspecting import Inspection
+from tunewell.runtime.inspection import Inspection
 from tunewell.strategy.search import SearchResult
 
 MODULES = ["tunewell", "tunewell.triton", "tunewell.ops", "tunewell.ops.torch"]

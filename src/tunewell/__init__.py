@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from tunewell.core.space import Space
     from tunewell.core.state import stats
     from tunewell.runtime.decision import Decision
-    from tunewell.runtime.kernel import Kernel
-    from tunewell.runtime.op import Op
+    from tunewell.runtime.kernel import Kernel, Op
     from tunewell.runtime.problem import pow2
     from tunewell.selector.model import Selector
     from tunewell.strategy.search import search
@@ -67,8 +66,7 @@ _NAMES_BY_MODULE = {
     "core.space": ("Space",),
     "check.standard": ("Tolerance",),
     "runtime.decision": ("Decision",),
-    "runtime.kernel": ("Kernel",),
-    "runtime.op": ("Op",),
+    "runtime.kernel": ("Kernel", "Op"),
     "runtime.problem": ("pow2",),
     "selector.model": ("Selector",),
     "strategy.search": ("search",),

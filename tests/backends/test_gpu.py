@@ -20,7 +20,7 @@ from tunewell.core.arrays import tensor_array
 
 def program_of(kind, text, space=(), **keywords):
     kernel = tw.Kernel("f", kind(text, **keywords), space=tw.Space(dict(space)))
-    return kernel._declaration.members[0].program
+    return kernel._declaration.solvers[0].program
 
 
 @pytest.mark.parametrize(

@@ -220,14 +220,14 @@ def test_a_new_mix_of_sizes_runs_no_wrong_config():
 
 def test_a_new_mix_of_checked_kinds_needs_no_lookup(monkeypatch):
     kernel, y = in_c("void f(long m, long n, long k, float *y)", "y[0] = m + n + k;", key=[]), varied(1)
-    lookups, choose = [], kernel._choose
-    monkeypatch.setattr(kernel, "_choose", lambda request: lookups.append(1) or choose(request))
+    lookups, history = [], kernel._history
+    monkeypatch.setattr(kernel, "_history", lambda *asked: lookups.append(1) or history(*asked))
     rng = np.random.default_rng(0)
     for _ in range(2):
         lookups.clear()
         for sizes in rng.integers(1, 2048, (1000, 3)).tolist():
             kernel(*sizes, y)
-    assert len(lookups) < 100
+    assert 0 < len(lookups) < 100
 
 
 @pytest.mark.parametrize("factor, status", [(1, "ok"), (1.01, "wrong_result")])

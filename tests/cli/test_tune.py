@@ -16,7 +16,7 @@ import tunewell as tw
 from tunewell.catalog.misses import read_misses
 from tunewell.core import errors
 from tunewell.runtime.arguments import NeedsInputs, arguments_for
-from tunewell.runtime.loading import load_kernel
+from tunewell.runtime.finder import load_kernel
 
 pytestmark = pytest.mark.usefixtures("primed")
 
@@ -92,7 +92,7 @@ def test_misses_that_are_all_of_other_kernels_are_named(project):
 def test_the_operators_are_found_by_their_public_name(project):
     code = """
         sys.modules["torch"] = None  # Only the GPU's convolutions need it.
-        from tunewell.runtime.loading import load_kernel, load_kernels
+        from tunewell.runtime.finder import load_kernel, load_kernels
         named = load_kernel("tunewell.ops:matmul")
         say([each.name for each in (named, *load_kernels(None, ["tunewell.ops"]))])
     """

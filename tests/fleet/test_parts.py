@@ -91,7 +91,7 @@ def test_without_dask_the_error_names_the_extra(monkeypatch):
 
 def queue_of(kernel, problems, outcomes):
     declaration = kernel._declaration
-    kind = Kind(declaration.members[0].program.place().device.key, declaration.build, declaration.space)
+    kind = Kind(declaration.solvers[0].program.place().device.key, declaration.build, declaration.space)
     tasks = [(rank, Task(kernel, {"n": n})) for rank, n in enumerate(problems)]
     return ProblemQueue(0, kind, tasks, ClientDatabases(declaration, again=False), outcomes.__setitem__)
 

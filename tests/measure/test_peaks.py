@@ -2,7 +2,6 @@ import pytest
 from projects import pacer
 
 import tunewell as tw
-from tunewell.backends import python
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.open import open_database
 from tunewell.core.device import host_device
@@ -106,7 +105,7 @@ def test_work_that_cannot_be_true_does_not_stop_the_search(exact):
 def test_peaks_travel_with_decisions_and_choose_the_nearest_device(home, tmp_path, monkeypatch):
     def become(name, gflops):
         part = tw.Device("cpu", name, "x", 1 << 30, 2)._replace(units={"a": 3, "b": 8, "c": 2}[name])
-        monkeypatch.setattr(python._Function, "device", lambda _: part)
+        monkeypatch.setattr("tunewell.core.call.host_device", lambda: part)
         tw.configure(home=tmp_path / name, store=home)
         return gflops and measured(tmp_path / name, peaks(gflops, gflops / 10), device=part.key)
 

@@ -233,10 +233,16 @@ class WritableLayer(Layer):
 class Catalog:
     """All that one kernel can draw on. `names` are its own spellings, for tables that change their case."""
 
-    def __init__(self, options: Options, shipped: Sequence[Path], names: tuple[str, ...]) -> None:
-        self._options = options
+    def __init__(
+        self,
+        options: Options,
+        shipped: Sequence[Path],
+        names: tuple[str, ...],
+        store: WritableLayer | None = None,
+    ) -> None:
+        self.options = options
         self.home = Home(options.home, options.cache_limit)
-        self.store = WritableLayer(self.home, options.store)
+        self.store = store or WritableLayer(self.home, options.store)
         self.application = [Layer(path, names) for path in options.databases]
         self.layers = [*self.application, self.store, *(Layer(path, names) for path in shipped)]
 
@@ -246,7 +252,7 @@ class Catalog:
 
     def shelf(self, shipped_first: bool = False) -> Shelf:
         shelf = Shelf(self.home.binaries, self._shipped, shipped_first)
-        timeout = self._options.timeout
+        timeout = self.options.timeout
         return shelf._replace(seconds=max(timeout, _LEAST_COMPILE_SECONDS)) if timeout else shelf
 
     def _shipped(self, variant: str) -> Binary | None:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunewell.core.options import current_options
-from tunewell.core.records import StoredDecision, canonical, describe
-from tunewell.runtime.decision import duration
+from tunewell.core.records import StoredDecision, canonical, describe, duration
 
 
 def as_object(decision: StoredDecision) -> dict[str, Any]:
@@ -67,6 +66,6 @@ def by_problem(decision: StoredDecision) -> tuple[Any, ...]:
 def _roofline(decision: StoredDecision) -> tuple[float, str] | None:
     if "work" not in decision.notes:
         return None
-    from tunewell.runtime.limit import share_of_roofline
+    from tunewell.tuning.limit import share_of_roofline
 
     return share_of_roofline(decision, current_options().home)

@@ -21,7 +21,7 @@ from tunewell.core.device_lock import timing
 from tunewell.core.records import describe
 from tunewell.measure.peaks import roofline
 from tunewell.ops.gemm.kernel import matmul
-from tunewell.runtime.arguments import request_for
+from tunewell.runtime.arguments import configs_for
 
 _ROUNDS, _CALLS = 5, 5
 _SETTLING_SECONDS = 0.15  # BLAS's and OpenMP's idle threads spin for a while, and would slow each other down.
@@ -40,13 +40,13 @@ def demo(
     device = host_device()
     os.environ.setdefault("OMP_NUM_THREADS", str(device.units))  # OpenMP does not heed a container's quota.
     problem = {"m": size, "n": size, "k": size, "transposed_a": False, "transposed_b": False}
-    request = request_for(matmul, problem)
-    args = *_, a, b, c = request.call.args
+    offered = configs_for(matmul, problem)
+    args = *_, a, b, c = offered.call.args
     tell(f"float32 matmul, {size} x {size} x {size}, on {device.key}")
     peaks, started = cpu_peaks(), time.monotonic()
     decision = matmul.resolve(*args)
     seconds, counts = time.monotonic() - started, tw.stats()
-    default = request.domain.config(request.default)
+    default = offered.domain.config(offered.default)
 
     matmul(*args)
     if fault := Expected(a @ b, Precision(tw.Tolerance())).mismatch(c, "c"):

@@ -7,19 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+from tunewell.catalog.layers import Catalog
 from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table, say
 from tunewell.core.errors import Error
-from tunewell.core.records import describe
+from tunewell.core.records import Problem, describe
 from tunewell.formats.problems import parse_assignments
-from tunewell.runtime.arguments import request_for
-from tunewell.runtime.choosing import Chooser
-from tunewell.runtime.explaining import near_misses
-from tunewell.runtime.loading import load_kernel
-from tunewell.runtime.lookup import Lookup
-from tunewell.runtime.predicting import abstention, models_for
-from tunewell.runtime.request import ProblemOnly, Request
-from tunewell.runtime.resolving import Resolution
-from tunewell.runtime.rungs import Offer
+from tunewell.lookup.history import History
+from tunewell.lookup.preview import foreseen, foreseen_guess, near_misses
+from tunewell.lookup.selectors import abstention, models_for
+from tunewell.runtime.arguments import configs_for, configs_without_arguments
+from tunewell.runtime.finder import load_kernel
+from tunewell.solvers.configs import Configs, Offer
 
 _MOST_SHOWN = 12
 
@@ -37,23 +35,26 @@ def explain(
     """
     found = load_kernel(kernel)
     given = parse_assignments(problem) if problem else {}
-    if found._declaration.callbacks.inputs:
-        request = request_for(found, given)
+    declaration, catalog = found._declaration, found._declaration.catalog()
+    if declaration.callbacks.inputs:
+        configs = configs_for(found, given)
     else:
-        request = _with_usual_dtypes(ProblemOnly(found._declaration, given))
-    lookup = Lookup(request)
-    origin, offer, remark = _answer(request, lookup)
-    misses = list(itertools.islice(near_misses(request, lookup), _MOST_SHOWN))
+        configs = configs_without_arguments(declaration, _usual_dtypes(catalog, found.name) | given)
+    history = History(declaration, configs.call, catalog)
+    origin, offer, remark = _answer(configs, history)
+    misses = list(itertools.islice(near_misses(configs, history), _MOST_SHOWN))
     silent = [
-        (str(path), reason) for path, model in models_for(request) if (reason := abstention(request, model))
+        (str(path), reason)
+        for path, model in models_for(history)
+        if (reason := abstention(configs, history, model))
     ]
     if as_json:
         answer: dict[str, Any] = {
-            "kernel": request.name,
-            "device": request.device,
-            "problem": request.problem,
+            "kernel": configs.name,
+            "device": configs.device,
+            "problem": configs.call.problem,
         }
-        answer |= {"mode": request.options.mode, "origin": origin, "config": offer and offer.config}
+        answer |= {"mode": catalog.options.mode, "origin": origin, "config": offer and offer.config}
         answer["path"] = str(offer.path) if offer and offer.path else None
         answer["near_misses"] = [
             {"path": str(each.path), "config": each.decision.config, "differences": each.differences}
@@ -61,7 +62,7 @@ def explain(
         ]
         print_json(answer | {"selectors": [{"path": path, "abstains": reason} for path, reason in silent]})
         return
-    say(f"{request} on {request.device}, in mode {request.options.mode}")
+    say(f"{configs} on {configs.device}, in mode {catalog.options.mode}")
     say(remark)
     for path, reason in silent:
         say(f"The selector {path} abstains: {reason}")
@@ -73,24 +74,24 @@ def explain(
         )
 
 
-def _with_usual_dtypes(request: Request) -> Request:
+def _usual_dtypes(catalog: Catalog, kernel: str) -> Problem:
     """Dtypes that the problem leaves out are those of the kernel's decisions, where all of them agree."""
     dtypes = {
         frozenset((name, str(value)) for name, value in each.problem.items() if name.endswith(".dtype"))
-        for layer in request.catalog.layers
-        for each in layer.all_decisions(request.name)
+        for layer in catalog.layers
+        for each in layer.all_decisions(kernel)
     }
-    return ProblemOnly(request.declaration, dict(*dtypes) | request.actual) if len(dtypes) == 1 else request
+    return dict(*dtypes) if len(dtypes) == 1 else {}
 
 
-def _answer(request: Request, lookup: Lookup) -> tuple[str | None, Offer | None, str]:
-    if offer := Resolution(request, lookup).foresee():
+def _answer(configs: Configs, history: History) -> tuple[str | None, Offer | None, str]:
+    if offer := foreseen(configs, history):
         return offer.origin, offer, f"Answer: {_told(offer)}"
     try:
-        served = f"A guess would be {_told(Chooser(request, lookup).guess().offer)}"
+        served = f"A guess would be {_told(foreseen_guess(configs, history))}"
     except Error as error:
         served = str(error)
-    if request.options.mode == "strict":
+    if history.catalog.options.mode == "strict":
         return None, None, f"Answer: none, so a call raises NotTuned. {served}"
     return "tuned", None, f"Answer: tuned, by a search on the first call. {served}"
 

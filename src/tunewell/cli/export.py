@@ -13,23 +13,21 @@ from tunewell.backends.c.header import Winner, header
 from tunewell.backends.gpu.exporting import completed
 from tunewell.backends.gpu.program import GpuProgram
 from tunewell.backends.gpu.protocol import NoDevice
-from tunewell.catalog.layers import Catalog
 from tunewell.cli.common import KernelArgument, say, tell
 from tunewell.cli.decisions import by_problem
 from tunewell.cli.inputs import counted_as
+from tunewell.core.call import Host
 from tunewell.core.device import Device, device_of_key, label_names
 from tunewell.core.errors import Error
 from tunewell.core.files import write_whole
-from tunewell.core.options import current_options
 from tunewell.core.records import Problem, StoredDecision, canonical, describe, plain
 from tunewell.formats.problems import parse_assignments
-from tunewell.runtime import rungs
-from tunewell.runtime.choosing import Chooser
-from tunewell.runtime.declaration import Declaration
-from tunewell.runtime.loading import load_kernel
-from tunewell.runtime.lookup import Lookup
-from tunewell.runtime.request import ProblemOnly, Request
-from tunewell.runtime.rungs import Offer
+from tunewell.lookup import rungs
+from tunewell.lookup.history import History
+from tunewell.runtime.arguments import configs_without_arguments
+from tunewell.runtime.finder import load_kernel
+from tunewell.solvers.configs import Configs, Offer
+from tunewell.solvers.declaration import Declaration
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".inc", ".cuh")
 
@@ -59,7 +57,7 @@ def export(
     if output.exists() and output.suffix.lower() not in _HEADER_SUFFIXES:
         raise Error(f"{output} exists and is not a header, so it is left alone. Name a .h file with -o.")
     declaration = load_kernel(kernel)._declaration
-    if not any(each.program.has_binaries for each in declaration.members):
+    if not any(each.program.has_binaries for each in declaration.solvers):
         raise Error(
             f"{declaration.name} is not a compiled kernel, so it has no macros. See `tunewell show --json`."
         )
@@ -70,7 +68,7 @@ def export(
     stored = [each.problem | each.note("actual", dict) for each in decisions if each.device == key]
     winners = {}
     for each in asked or stored:
-        if winner := _winner(_OnDevice(declaration, each, key, part)):
+        if winner := _winner(configs_without_arguments(declaration, each, _Elsewhere(part))):
             winners[canonical(winner.problem)] = winner
         elif asked:
             raise Error(
@@ -87,22 +85,19 @@ def export(
     )
 
 
-class _OnDevice(ProblemOnly):
-    """For a device that need not be here."""
+class _Elsewhere(Host):
+    """The place of a device that need not be on this machine."""
 
-    def __init__(self, declaration: Declaration, problem: Problem, key: str, part: Device) -> None:
-        self.device, self.part = key, part
-        super().__init__(declaration, problem)
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
-    def _settle(self) -> None:
-        self.problem = self.declaration.keying.bucketed(self.actual)
-        self.read = set()
+    @property
+    def device(self) -> Device:
+        return self._device
 
 
 def _current_decisions(declaration: Declaration) -> list[StoredDecision]:
-    catalog = Catalog(
-        current_options(declaration.options), declaration.shipped["databases"], declaration.spellings
-    )
+    catalog = declaration.catalog()
     decisions = [each for layer in catalog.layers for each in layer.decisions(declaration.name)]
     return sorted(
         (each for each in decisions if each.build.source == declaration.build.source), key=by_problem
@@ -115,7 +110,7 @@ def _chosen_device(
     stored = {each.device: part for each in decisions if (part := device_of_key(each.device))}
     matching = {key: part for key, part in stored.items() if label is None or label_names(label, key)}
     with contextlib.suppress(NoDevice):
-        if (here := declaration.members[0].program.place().device).key in matching:
+        if (here := declaration.solvers[0].program.place().device).key in matching:
             return here.key, here
     if len(matching) == 1:
         return matching.popitem()
@@ -133,36 +128,34 @@ def _nothing_stored(declaration: Declaration, where: str) -> Error:
     )
 
 
-def _winner(request: Request) -> Winner | None:
-    lookup = Lookup(request)
-    for offer, point in Chooser(request, lookup).valid(rungs.stored(lookup, lookup.catalog.layers)):
-        member, config = request.member(request.domain.config(point))
-        if not (program := member.program).has_binaries:
-            tell(f"warning: {request} is left out, since its winner, {member.name}, is not compiled.")
+def _winner(configs: Configs) -> Winner | None:
+    history = History(configs.declaration, configs.call, configs.declaration.catalog())
+    for offer, point in rungs.valid(rungs.stored(history, history.catalog.layers), configs, history):
+        solver, config = configs.declaration.split(configs.domain.config(point))
+        if not (program := solver.program).has_binaries:
+            tell(f"warning: {configs} is left out, since its winner, {solver.name}, is not compiled.")
             break
-        solver = member.name if request.declaration.has_rivals else None
-        winner = Winner(plain(request.actual), program.recipe(config, request.actual), solver)
+        name = solver.name if configs.declaration.has_rivals else None
+        winner = Winner(plain(configs.call.actual), program.recipe(config, configs.call.actual), name)
         # Constants, constraints and a grid hold for the actual values alone, so such a winner goes by those.
         if isinstance(program, GpuProgram):
-            recorded = _recorded(lookup, offer, winner.problem)
+            recorded = _recorded(history, offer, winner.problem)
             return completed(
                 winner,
                 program,
                 config,
                 recorded,
-                request.part,
-                lambda text: tell(f"warning: {request}: {text}"),
+                configs.call.place.device,
+                lambda text: tell(f"warning: {configs}: {text}"),
             )
-        is_for_bucket = "constants" not in member.program.about and request.read.isdisjoint(
-            request.call.named
-        )
-        return winner._replace(problem=request.problem) if is_for_bucket else winner
+        is_for_bucket = "constants" not in solver.program.about and not configs.depends_on_arguments
+        return winner._replace(problem=configs.call.problem) if is_for_bucket else winner
     return None
 
 
-def _recorded(lookup: Lookup, offer: Offer, actual: Problem) -> Mapping[str, Any]:
+def _recorded(history: History, offer: Offer, actual: Problem) -> Mapping[str, Any]:
     """The arguments of its search, unless that was for another size of the bucket."""
-    for each in lookup.here:
+    for each in history.current_trials():
         is_its_own = offer.decision is not None and each.run == offer.decision.run
         if is_its_own and all(each.arguments.get(name, value) == value for name, value in actual.items()):
             return each.arguments

@@ -9,8 +9,8 @@ import typer
 
 from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_table, say
 from tunewell.formats.problems import parse_assignments
-from tunewell.runtime import inspecting
-from tunewell.runtime.loading import load_kernel
+from tunewell.runtime import inspection
+from tunewell.runtime.finder import load_kernel
 
 _IN_BYTES = ("spills", "shared_memory")
 
@@ -30,7 +30,7 @@ def inspect(
       tunewell inspect kernels.py:saxpy --config BLOCK=1024,INNER=8
     """
     declaration, given = load_kernel(kernel)._declaration, parse_assignments(config)
-    seen = inspecting.inspect(declaration, given, parse_assignments(problem) if problem else None)
+    seen = inspection.inspect(declaration, given, parse_assignments(problem) if problem else None)
     if as_json:
         print_json(dataclasses.asdict(seen))
         return

@@ -17,8 +17,8 @@ from tunewell.core.errors import Error, printable
 from tunewell.core.options import current_options, options
 from tunewell.core.records import Problem
 from tunewell.formats.problems import parse_assignments, read_problems
-from tunewell.runtime.arguments import device_for, request_for, require_tunable
-from tunewell.runtime.loading import load_kernels, namesake
+from tunewell.runtime.arguments import configs_for, device_for, require_tunable
+from tunewell.runtime.finder import load_kernels, namesake
 from tunewell.runtime.offline import Decided, Failure, Outcome, Task, decide, failure_of, modes_of
 from tunewell.runtime.tunable import Tunable
 
@@ -148,9 +148,10 @@ def _tune_here(tasks: Sequence[Task], again: bool, outcomes: _Outcomes) -> None:
                         "Tune it on such a device."
                     )
                 with modes_of(problem):
-                    request = request_for(kernel, problem, layout)
-                    (store := request.catalog.store).require_sound()
-                    outcome: Outcome = decide(request)
+                    catalog = kernel._declaration.catalog()
+                    configs = configs_for(kernel, problem, layout, catalog)
+                    (store := catalog.store).require_sound()
+                    outcome: Outcome = decide(configs, catalog)
             except Exception as error:
                 outcome = failure_of(error, task)
             if store:

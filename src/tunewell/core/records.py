@@ -220,3 +220,12 @@ def timestamp() -> str:
     """Now, in a form that sorts as text: `2026-01-31T09:30:00.250Z`."""
     seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{milliseconds:03d}Z"
+
+
+def duration(time_ms: float) -> str:
+    for unit, scale in ("s", 1e3), ("ms", 1.0), ("us", 1e-3):
+        if time_ms >= 0.9995 * scale:
+            return (
+                f"{time_ms / scale:.3g} {unit}" if time_ms < 999 * scale else f"{time_ms / scale:.0f} {unit}"
+            )
+    return f"{time_ms * 1e6:.3g} ns"

@@ -8,14 +8,13 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-from tunewell.catalog.layers import Catalog, Layer
+from tunewell.catalog.layers import Layer
 from tunewell.catalog.open import open_store
-from tunewell.core.options import current_options
 from tunewell.core.records import Measurement, Problem, StoredDecision, canonical, latest
 from tunewell.fleet.messages import Done, packed
-from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.offline import Decided
 from tunewell.selector.nearest import Neighbours, devices_by_closeness
+from tunewell.solvers.declaration import Declaration
 from tunewell.store.codec import Record
 
 _PRIORS_HERE, _PRIORS_ELSEWHERE, _PRIOR_DEVICES = 8, 2, 12
@@ -30,8 +29,8 @@ class ClientDatabases:
 
     def __init__(self, declaration: Declaration, again: bool) -> None:
         self._name, self._key, self._again = declaration.name, declaration.keying.names, again
-        self.options = current_options(declaration.options)
-        self.catalog = Catalog(self.options, declaration.shipped["databases"], declaration.spellings)
+        self.catalog = declaration.catalog()
+        self.options = self.catalog.options
         self.catalog.store.require_sound()
         self._runs: set[str] = set()  # Those of this command.
         self._decided: dict[str, _DeviceDecisions] = {}  # by device

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tunewell.core.errors import Error
 from tunewell.core.state import once
-from tunewell.runtime.loading import load_kernels
+from tunewell.runtime.finder import load_kernels
 from tunewell.runtime.tunable import Tunable, declared
 
 MOST_BYTES = 256 << 20
@@ -105,8 +105,12 @@ class Traced(NamedTuple):
 
 def _linked(kernel: Tunable) -> Iterator[str]:
     """Reads the kernel's sources, and names the files that only its linker would open."""
-    for member in kernel._declaration.members:
-        yield from member.program.linked_files()
+    for member in kernel._declaration.solvers:
+        if flags := getattr(getattr(member.program, "text", None), "flags", None):
+            yield from flags.values("")
+            for folder in flags.values("-L"):
+                for name in flags.values("-l"):
+                    yield from map(str, Path(folder).glob(f"lib{name}.*"))
 
 
 def _code(modules: Sequence[Any], installed: Sequence[str]) -> tuple[set[str], list[str]]:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from tunewell.core.records import Config, Measurement, Problem, canonical, describe
 from tunewell.fleet.client_databases import ClientDatabases
 from tunewell.fleet.messages import Assignment, Done, Kind, Step, packed
-from tunewell.runtime.arguments import with_tuples
 from tunewell.runtime.offline import Failure, Outcome, Task
+from tunewell.solvers.declaration import with_tuples
 from tunewell.store.codec import Record
 from tunewell.strategy.choose import SMALL_SPACE, most_tried_in_full
 from tunewell.toolchain.commands import TIMED_OUT
@@ -75,7 +75,7 @@ class ProblemQueue:
         self._new = deque(jobs[0] for jobs in self._buckets.values())
         self._begun: deque[Piece] = deque()
         self._is_alone = len(self._new) == 1
-        outlines = [member.outline for member in declaration.members]
+        outlines = [member.outline for member in declaration.solvers]
         size = sum(
             len(each.listed) if each.listed else math.prod(len(p.values) for p in each.parameters.values())
             for each in outlines

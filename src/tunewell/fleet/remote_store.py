@@ -12,7 +12,7 @@ from tunewell.core.errors import BuildError
 from tunewell.core.options import Options
 from tunewell.core.records import Measurement, Problem, StoredDecision
 from tunewell.fleet.messages import Assignment, Measured, unpacked
-from tunewell.runtime.request import Request
+from tunewell.solvers.configs import Configs
 from tunewell.store.memory import MemoryStore
 from tunewell.toolchain.binaries import Binary, BinaryCache
 
@@ -91,16 +91,16 @@ class TrackedBinaries(BinaryCache):
             self._noted[key] = binary
         return binary
 
-    def unsent(self, request: Request, decision: StoredDecision) -> dict[str, Binary]:
+    def unsent(self, configs: Configs, catalog: Catalog, decision: StoredDecision) -> dict[str, Binary]:
         """Those that a bundle of this decision would hold."""
-        if not request.declaration.compiled:
+        if not configs.declaration.compiled:
             return {}
         noted: dict[str, Binary] = {}
         self._noted = noted
         for config in decision.config, *(config for config, _ in decision.alternatives):
-            if (point := request.domain.valid_point(config)) is not None:
+            if (point := configs.domain.valid_point(config)) is not None:
                 with contextlib.suppress(BuildError):
-                    request.variant(request.domain.config(point))
+                    configs.variant(configs.domain.config(point), catalog.shelf())
         self._noted = None
         unsent = {key: each for key, each in (noted | self._support).items() if key not in self._sent}
         self._sent.update(unsent)
@@ -108,7 +108,6 @@ class TrackedBinaries(BinaryCache):
 
 
 def catalog_of(options: Options, store: RemoteStore, binaries: TrackedBinaries) -> Catalog:
-    catalog = Catalog(options, (), ())
-    catalog.store, catalog.application, catalog.layers = store, [], [store]
+    catalog = Catalog(options._replace(databases=()), (), (), store)
     catalog.home.binaries = binaries
     return catalog

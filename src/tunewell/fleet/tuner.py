@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import queue
@@ -18,7 +17,7 @@ from typing import Any
 from tunewell.catalog.home import Home
 from tunewell.core.device import host_device
 from tunewell.core.errors import Error, TunewellWarning
-from tunewell.core.options import configure, options
+from tunewell.core.options import configure, current_options, options
 from tunewell.fleet.hosting import OUTBOX, RUNNING
 from tunewell.fleet.kernel_files import below
 from tunewell.fleet.messages import (
@@ -35,13 +34,12 @@ from tunewell.fleet.messages import (
     unpacked,
 )
 from tunewell.fleet.remote_store import RemoteStore, TrackedBinaries, catalog_of
-from tunewell.fleet.watching import WatchedRequest
+from tunewell.fleet.watching import WatchedConfigs
 from tunewell.measure.isolation import DeviceSpoilt
 from tunewell.measure.watchdog import when_stuck
-from tunewell.runtime import sharing
-from tunewell.runtime.arguments import device_for, request_for
-from tunewell.runtime.loading import load_kernels, namesake
-from tunewell.runtime.offline import Task, decide, failure_of, measure_peaks, modes_of
+from tunewell.runtime.arguments import configs_for, device_for
+from tunewell.runtime.finder import load_kernels, namesake
+from tunewell.runtime.offline import Task, decide, failure_of, modes_of, propose, try_share
 from tunewell.runtime.tunable import Tunable
 from tunewell.toolchain.commands import TIMED_OUT
 
@@ -123,30 +121,28 @@ class _Tuner:
         self._send(done._replace(seconds=time.monotonic() - started))
 
     def _done(self, assignment: Assignment, kernel: Tunable) -> Done:
-        watched = functools.partial(WatchedRequest, assignment.fatal, self._note_running)
-        request = request_for(kernel, assignment.problem, assignment.layout, watched)
-        if (place := request.options.home) not in self._homes:
-            home = Home(place, request.options.cache_limit)
+        settings = current_options(kernel._declaration.options)
+        if (place := settings.home) not in self._homes:
+            home = Home(place, settings.cache_limit)
             self._homes[place] = home, TrackedBinaries(home)
         home, binaries = self._homes[place]
         store = RemoteStore(home, assignment, self._send)
-        request.catalog = catalog_of(request.options, store, binaries)
+        catalog = catalog_of(settings, store, binaries)
+        configs = configs_for(kernel, assignment.problem, assignment.layout, catalog)
+        configs = WatchedConfigs(assignment.fatal, self._note_running, configs)
         if assignment.step == "try":
-            disagreements = sharing.try_configs(request, assignment.configs)
+            disagreements = try_share(configs, catalog, assignment.configs, 0)
             return Done(assignment.number, disagreements=store.renumbered(disagreements))
         if assignment.step == "propose":
-            measure_peaks(request)
-            proposed, disagreements = sharing.propose(request, assignment.round_size, assignment.configs)
+            proposed, disagreements = propose(configs, catalog, assignment.round_size, assignment.configs)
             return Done(assignment.number, proposed=proposed, disagreements=disagreements)
-        if assignment.disagreements:
-            sharing.settle(request)
-        decided = decide(request)
+        decided = decide(configs, catalog)
         return Done(
             assignment.number,
             decided=decided,
             is_new=store.has_published,
             supersedes=store.supersedes or self._setup.again,
-            binaries=binaries.unsent(request, decided.decision),
+            binaries=binaries.unsent(configs, catalog, decided.decision),
             disagreements=store.disagreements,
         )
 

@@ -8,22 +8,22 @@ from typing import Any
 from tunewell.backends.protocol import Variant
 from tunewell.core.records import Config, canonical, plain
 from tunewell.measure.isolation import Failed
-from tunewell.runtime.request import Request
+from tunewell.solvers.configs import Configs
 
 
-class WatchedRequest(Request):
+class WatchedConfigs(Configs):
     """`note` is told each config that is about to run. Those that were `fatal` are not run again."""
 
-    is_from_inputs = True  # So the search keeps this request, and with it the client's store.
-
-    def __init__(self, fatal: Mapping[str, tuple[str, str]], note: Callable[[str], None], *call: Any) -> None:
-        super().__init__(*call)
+    def __init__(
+        self, fatal: Mapping[str, tuple[str, str]], note: Callable[[str], None], configs: Configs
+    ) -> None:
+        super().__init__(configs.declaration, configs.call, configs.calls)
         self._fatal, self._note = fatal, note
 
-    def variant(self, config: Config, shipped_first: bool = False) -> Any:
+    def variant(self, config: Config, shelf: Any) -> Any:
         if (text := canonical(plain(config))) in self._fatal:
             return Failed(*self._fatal[text])  # As a config that does not build, it is recorded unrun.
-        return _WatchedVariant(super().variant(config, shipped_first), text, self._note)
+        return _WatchedVariant(super().variant(config, shelf), text, self._note)
 
 
 class _WatchedVariant:

@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 
 from tunewell.core.errors import Error
+from tunewell.core.records import duration
 from tunewell.core.version import __version__
 from tunewell.report.brevity import embedded, label, within
 from tunewell.report.portability import portability
 from tunewell.report.results import Results, Survey
 from tunewell.report.view import overview, view
-from tunewell.runtime.decision import duration
 
 LARGEST_PAGE = 9_500_000
 _ROOM_FOR_THE_REST = 400_000  # The scripts and styles, and the table for readers without scripts.

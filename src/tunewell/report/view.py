@@ -16,7 +16,7 @@ from tunewell.core.records import Config, StoredDecision, describe
 from tunewell.report.analysis import analyse, best_so_far
 from tunewell.report.brevity import brief, label, ratio, within
 from tunewell.report.results import MOST_PARAMETERS, NO_WINNER, Results, Search
-from tunewell.runtime.limit import share_of_roofline
+from tunewell.tuning.limit import share_of_roofline
 
 _MOST_ROWS = 2000
 _FEWEST_ROWS = 12

@@ -1,1 +1,1 @@
-"""`Kernel` and `Op`, the warm path, the rungs, and one tuning run."""
+"""What users call: kernels, their warm path, and the commands' ways to find and tune them."""

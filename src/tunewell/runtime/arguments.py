@@ -6,16 +6,21 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tunewell.catalog.layers import Catalog
 from tunewell.core.arrays import HOST
+from tunewell.core.call import Call, Place
+from tunewell.core.domain import Domain, domain_of
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.records import Problem, canonical, describe
-from tunewell.runtime.request import Request
+from tunewell.runtime.problem import bind
 from tunewell.runtime.tunable import Tunable
+from tunewell.solvers.configs import Configs
+from tunewell.solvers.declaration import Declaration, Solver, with_tuples
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -27,7 +32,7 @@ class NeedsInputs(Error):
 def problem_names(kernel: Tunable) -> list[str]:
     """What a problem may give: the key, and the dtypes and orders of arrays."""
     declaration = kernel._declaration
-    arguments = dict.fromkeys([*declaration.keying.names, *declaration.members[0].program.names])
+    arguments = dict.fromkeys([*declaration.keying.names, *declaration.solvers[0].program.names])
     return [
         *declaration.keying.names,
         *(f"{name}.{part}" for name in arguments for part in ("dtype", "order")),
@@ -60,7 +65,7 @@ def arguments_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] |
     """From `inputs`, or else made up to a miss's `layout`."""
     require_tunable(kernel, problem, layout)
     declaration, layout = kernel._declaration, layout or {}
-    names = declaration.members[0].program.names
+    names = declaration.solvers[0].program.names
     if (inputs := declaration.callbacks.inputs) is None:
         made = {name: _made_up(kernel, name, each) for name, each in layout.items()}
         return tuple([made.pop(name) for name in names if name in made]), made
@@ -84,29 +89,51 @@ def arguments_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] |
     return tuple(arguments), keywords
 
 
-def request_for(
-    kernel: Tunable,
-    problem: Problem,
-    layout: Mapping[str, Any] | None = None,
-    kind: Callable[..., Request] = Request,
-) -> Request:
-    """A call that has this problem."""
-    request = kind(kernel._declaration, *arguments_for(kernel, problem, layout))
-    asked = kernel._declaration.keying.bucketed(request.actual | with_tuples(problem))
+def configs_for(
+    kernel: Tunable, problem: Problem, layout: Mapping[str, Any] | None = None, catalog: Catalog | None = None
+) -> Configs:
+    """For a call that has this problem."""
+    declaration = kernel._declaration
+    configs = bind(declaration, *arguments_for(kernel, problem, layout), catalog or declaration.catalog())
+    asked = declaration.keying.bucketed(configs.call.actual | with_tuples(problem))
     if wrong := [
-        name for name in request.problem if canonical(asked[name]) != canonical(request.problem[name])
+        name
+        for name in configs.call.problem
+        if canonical(asked[name]) != canonical(configs.call.problem[name])
     ]:
-        made = describe({name: request.actual[name] for name in wrong})
+        made = describe({name: configs.call.actual[name] for name in wrong})
         raise NeedsInputs(
             f"For the problem {describe(problem)}, `inputs` of {kernel.name} made arguments with {made}. "
             "Make it follow the problem that it is given."
         )
-    return request
+    return configs
+
+
+def configs_without_arguments(
+    declaration: Declaration, problem: Problem, place: Place | None = None
+) -> Configs:
+    """For a command that only looks up. `place` need not be on this machine."""
+    names = declaration.keying.names
+    declaration.require_in_key(problem)
+    for name in names:
+        if name not in problem:
+            raise Error(f"The problem lacks {name}. Give each name in the key of {declaration.name}.")
+    scalars = {name: problem[name] for name in names if not isinstance(problem[name], list | tuple)}
+    actual, place = with_tuples(problem), place or declaration.solvers[0].program.place()
+    call = Call((), {}, scalars, {}, place=place, actual=actual, problem=declaration.keying.bucketed(actual))
+    return _KeyOnly(declaration, call, dict.fromkeys(declaration.solvers, call))
+
+
+class _KeyOnly(Configs):
+    """Constraints that need more than the key's scalars are taken to hold. Nothing can be built from it."""
+
+    def _domain_of(self, solver: Solver) -> Domain:
+        return domain_of(solver.outline.reading_only(self.call.named), self.context, self.read)
 
 
 def device_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] | None = None) -> str:
     """Where this process would tune the problem. A Python kernel's device is where its arguments are."""
-    programs = [member.program for member in kernel._declaration.members]
+    programs = [solver.program for solver in kernel._declaration.solvers]
     if layout is None:
         may_use_gpu = "torch" in sys.modules or "cupy" in sys.modules
     else:
@@ -115,18 +142,14 @@ def device_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] | No
         )
     if may_use_gpu and not all(program.runs_in_worker for program in programs):
         with contextlib.suppress(Error):
-            return request_for(kernel, problem, layout).device
+            return configs_for(kernel, problem, layout).device
     return programs[0].place().device.key
-
-
-def with_tuples(problem: Problem) -> Problem:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in problem.items()}
 
 
 def _made_up(kernel: Tunable, name: str, layout: Any) -> Any:
     if not isinstance(layout, dict):
         return float(layout) if layout in ("inf", "-inf", "nan") else layout
-    program, dtype = kernel._declaration.members[0].program, str(layout.get("dtype"))
+    program, dtype = kernel._declaration.solvers[0].program, str(layout.get("dtype"))
     try:
         if "replay" in layout and program.has_replay:
             return program.replay(name, layout)

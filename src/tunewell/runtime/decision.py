@@ -1,13 +1,18 @@
-"""What users see of a choice."""
+"""What users see of an answer."""
 
 from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunewell.core.errors import printable
-from tunewell.core.records import Config, Trial, describe
+from tunewell.core.records import Config, Trial, describe, duration, latest
+
+if TYPE_CHECKING:
+    from tunewell.lookup.history import History
+    from tunewell.solvers.checker import Answer
+    from tunewell.solvers.configs import Configs
 
 _FASTEST_SHOWN = 5
 _ORIGINS = {
@@ -94,10 +99,18 @@ class Decision:
         ]
 
 
-def duration(time_ms: float) -> str:
-    for unit, scale in ("s", 1e3), ("ms", 1.0), ("us", 1e-3):
-        if time_ms >= 0.9995 * scale:
-            return (
-                f"{time_ms / scale:.3g} {unit}" if time_ms < 999 * scale else f"{time_ms / scale:.0f} {unit}"
-            )
-    return f"{time_ms * 1e6:.3g} ns"
+def decision_of(answer: Answer, configs: Configs, history: History) -> Decision:
+    offer, domain, measured = answer.offer, configs.domain, answer.measured
+    record = None if offer.is_guess else offer.decision
+    if measured is None:
+        measured = latest(history.trials_of(record.build)) if record else []
+
+    def live(config: Config) -> Config:
+        return dict(config) if (point := domain.point(config)) is None else domain.config(point)
+
+    trials = [
+        Trial(live(each.config), each.status, each.time_ms, each.notes.get("reason")) for each in measured
+    ]
+    stopped = record.note("stopped", str) or None if record else None
+    default_ms = record.default[1] if record and record.default else None
+    return Decision(live(offer.config), offer.origin, offer.time_ms, offer.path, trials, stopped, default_ms)

@@ -6,61 +6,62 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunewell.backends.protocol import Watch
+from tunewell.catalog.layers import Catalog
 from tunewell.core.domain import SOLVER, Outline, Parameter, domain_of
 from tunewell.core.errors import BuildError, Error, did_you_mean
 from tunewell.core.hints import Unroll
 from tunewell.core.records import Config, describe
-from tunewell.runtime.declaration import Declaration, Member
-from tunewell.runtime.request import Request
-from tunewell.runtime.warm import Answer, WarmPath
+from tunewell.runtime.warm import WarmPath
+from tunewell.solvers.checker import Answer
+from tunewell.solvers.configs import Configs, Offer
+from tunewell.solvers.declaration import Declaration, Solver
 
 
 def exact_path(declaration: Declaration, given: Mapping[str, Any]) -> WarmPath:
     """A value may be from outside the space, but the constraints hold: they may keep it in bounds."""
-    member, own = config_of(declaration, given)
-    config = {SOLVER: member.name, **own} if declaration.has_rivals else own
+    solver, own = config_of(declaration, given)
+    config = {SOLVER: solver.name, **own} if declaration.has_rivals else own
     alone = Outline(
         {name: Parameter(name, [value]) for name, value in own.items()},
-        member.outline.constraints,
+        solver.outline.constraints,
         None,
         None,
     )
 
-    def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-        request = Request(declaration, args, kwargs)
-        if member not in request.calls:
-            member.program.bind(args, kwargs)  # Says why it does not take them.
-        if domain_of(alone, request.context, request.read).default() is None:
+    def answer(configs: Configs, catalog: Catalog) -> Answer:
+        if solver not in configs.calls:
+            solver.program.bind(configs.call.args, configs.call.kwargs)  # It says why it does not take them.
+        if domain_of(alone, configs.context, configs.read).default() is None:
             raise Error(
-                f"The config {describe(config)} breaks a constraint of {request}. Choose another, or loosen "
+                f"The config {describe(config)} breaks a constraint of {configs}. Choose another, or loosen "
                 "`where`."
             )
         try:
-            return Answer(request, request.runnable(config))
+            return Answer(Offer(config, "given"), configs.runnable(config, catalog))
         except BuildError as error:
             raise BuildError(
                 f"The config {describe(config)} of {declaration.name} does not build:\n{error}"
             ) from None
 
     # The problem may choose the binary, through `constants`.
-    return WarmPath(answer, lambda: Watch(frozenset(declaration.keying.names)))
+    return WarmPath(declaration, answer, lambda: Watch(frozenset(declaration.keying.names)))
 
 
-def config_of(declaration: Declaration, given: Mapping[str, Any]) -> tuple[Member, Config]:
-    """Whose config `given` is, and that member's own part, with stored values turned back into live ones."""
+def config_of(declaration: Declaration, given: Mapping[str, Any]) -> tuple[Solver, Config]:
+    """Whose config `given` is, and that solver's own part, with stored values turned back into live ones."""
     if not isinstance(given, Mapping):
         raise Error(
             f"A config is a dict of parameter name to value, not {type(given).__name__}. It comes before "
             "the arguments."
         )
-    config, members = dict(given), {member.name: member for member in declaration.members}
+    config, solvers = dict(given), {each.name: each for each in declaration.solvers}
     solver = config.pop(SOLVER, None) if declaration.has_rivals else declaration.name
-    if not isinstance(solver, str) or solver not in members:
+    if not isinstance(solver, str) or solver not in solvers:
         raise Error(
             f"A config of {declaration.name} needs a `solver`, and {solver!r} is none. "
-            f"{did_you_mean(str(solver), members)}"
+            f"{did_you_mean(str(solver), solvers)}"
         )
-    outline = members[solver].outline
+    outline = solvers[solver].outline
     for name, value in config.items():
         if name not in outline.parameters:
             raise Error(f"{name!r} is no parameter of {solver}. {did_you_mean(name, outline.parameters)}")
@@ -72,4 +73,4 @@ def config_of(declaration: Declaration, given: Mapping[str, Any]) -> tuple[Membe
     needed = [name for name in outline.parameters if all(name in each for each in outline.listed or ())]
     if missing := [name for name in needed if name not in config]:
         raise Error(f"The config lacks {', '.join(missing)}. Give a value for each parameter of {solver}.")
-    return members[solver], config
+    return solvers[solver], config

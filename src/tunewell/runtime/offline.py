@@ -1,19 +1,27 @@
-"""Tuning one problem for a command, whose whole point is the decision."""
+"""Tuning one problem for a command: all at once, or in shares that several processes make."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tunewell.backends.protocol import AUTOCAST
-from tunewell.core.errors import Error, TuningError, warn_once
-from tunewell.core.records import Problem, StoredDecision, describe
-from tunewell.measure.peaks import PeakCache
-from tunewell.runtime.request import Request
-from tunewell.runtime.resolving import Resolution
-from tunewell.runtime.tunable import Tunable
+from tunewell.catalog.layers import Catalog
+from tunewell.check.cases import Untelling
+from tunewell.core.errors import Error, TuningError
+from tunewell.core.records import Config, Measurement, Problem, StoredDecision, describe
+from tunewell.lookup.history import History
+from tunewell.lookup.preview import foreseen
+from tunewell.lookup.resolver import Plan, plan_for
+from tunewell.runtime.tunable import Tunable, answer_for
+from tunewell.solvers.configs import Configs
+from tunewell.tuning.diagnosis import nothing_worked
+from tunewell.tuning.job import Job
+from tunewell.tuning.limit import Limit
+
+_MOST_LISTED = 4096  # in one round of shares
 
 
 class Task(NamedTuple):
@@ -46,15 +54,54 @@ def modes_of(problem: Problem) -> Iterator[None]:
         yield
 
 
-def decide(request: Request) -> Decided:
-    measure_peaks(request)
-    offer = Resolution(request, will_run=False).choose().offer
-    if offer.decision is None or offer.origin not in ("stored", "tuned"):
+def decide(configs: Configs, catalog: Catalog) -> Decided:
+    """A search takes up the trials that the store has, so after all shares only its finals are left."""
+    Limit(configs, catalog).measure_now()
+    offer = answer_for(configs, History(configs.declaration, configs.call, catalog), is_offline=True).offer
+    if offer.decision is None or offer.is_guess:
         raise TuningError(
-            f"{request} could not be tuned, since no config could be checked on it. It needs memory for "
+            f"{configs} could not be tuned, since no config could be checked on it. It needs memory for "
             "copies, and arguments that are not empty, on which it changes an output."
         )
     return Decided(offer.decision._replace(config=offer.config, time_ms=offer.time_ms), offer.origin)
+
+
+def propose(
+    configs: Configs, catalog: Catalog, count: int, asked: Sequence[Config]
+) -> tuple[list[Config], list[Measurement]]:
+    """About `count` configs to try next, or more where no result steers the search; and any disagreements.
+
+    Those that were `asked` for before are not proposed again, even if nothing could be recorded of them.
+    """
+    Limit(configs, catalog).measure_now()
+    history = History(configs.declaration, configs.call, catalog)
+    if not asked and foreseen(configs, history):  # It is stored already.
+        return [], []
+    # If no config could fail a check, `decide` meets that again, and says so.
+    with contextlib.suppress(Untelling), Job(configs, plan_for(configs, history), catalog) as job:
+        trials, needs_default = job.trials, configs.declaration.standard.against == "default"
+        job.pass_over(job.points(asked))
+        # All shares must be compared with one baseline, and a search resumes only once something has worked.
+        if needs_default and configs.default not in trials.results:
+            job.measure([configs.default])
+        while not trials.least_ms and (batch := job.ask(1)):
+            job.measure(batch)
+        if not trials.least_ms:
+            raise nothing_worked(trials)
+        can_share = not needs_default or configs.default not in trials.failures
+        points = job.ask(_MOST_LISTED if job.is_exhaustive else count) if can_share else []
+        return list(map(configs.stored, points)), trials.disagreements
+    return [], []
+
+
+def try_share(
+    configs: Configs, catalog: Catalog, share: Sequence[Config], trials_before: int
+) -> list[Measurement]:
+    """Stores what it finds, but returns disagreements with the default, which only `decide` can judge."""
+    with Job(configs, Plan(False, [], [], list), catalog) as job:
+        job.trials.numbered_from += trials_before
+        job.measure(job.points(share))
+        return job.trials.disagreements
 
 
 def failure_of(error: Exception, task: Task) -> Failure:
@@ -64,13 +111,3 @@ def failure_of(error: Exception, task: Task) -> Failure:
         return Failure(f"{call} could not be tuned: {type(error).__name__}: {error}")
     # A log may be older than the kernel, so a miss that no longer fits is no wrong usage.
     return Failure(str(error), task.layout is None and not isinstance(error, TuningError))
-
-
-def measure_peaks(request: Request) -> None:
-    """For the roofline. A call would not spend the seconds, but a command may."""
-    if request.declaration.callbacks.work:
-        try:
-            cache = PeakCache(request.options.home, request.probes())
-            cache.measured(request.device, request.catalog.shelf())
-        except Error as error:
-            warn_once(("roofline", request.device), f"The roofline is not shown. {error}")

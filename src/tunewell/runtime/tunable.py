@@ -1,4 +1,4 @@
-"""The methods that `Kernel` and `Op` share."""
+"""What every kernel does: a call that the warm path does not know is resolved, and tuned if it must be."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import Error, warn_once
 from tunewell.core.options import after_configure
-from tunewell.core.pytorch import unobserved, untraced
+from tunewell.core.pytorch import random_state_kept, unobserved, untraced
 from tunewell.core.records import canonical
-from tunewell.runtime.declaration import Declaration
-from tunewell.runtime.pickling import place_of
-from tunewell.runtime.request import Request
-from tunewell.runtime.stand_ins import can_be_tried, request_for, require_memory_in
-from tunewell.runtime.warm import Answer, WarmPath
+from tunewell.lookup.history import History
+from tunewell.lookup.resolver import Plan, Resolver
+from tunewell.runtime.problem import bind, can_be_tried, require_memory_in
+from tunewell.runtime.warm import WarmPath
+from tunewell.solvers.checker import Answer, no_room
+from tunewell.solvers.configs import Configs, Offer
+from tunewell.solvers.declaration import Declaration
 
 if TYPE_CHECKING:
-    from tunewell.runtime.choosing import Choice
     from tunewell.runtime.decision import Decision
-    from tunewell.runtime.inspecting import Inspection
-    from tunewell.runtime.lookup import Lookup
-    from tunewell.runtime.resolving import Resolution
+    from tunewell.runtime.inspection import Inspection
 
 _MANY_SEARCHES = 25
 _MOST_KEPT = 1024
@@ -35,11 +35,41 @@ def declared() -> list[Tunable]:
     return [each for reference in DECLARED.valuerefs() if (each := reference())]
 
 
-def _resolution(request: Request, lookup: Lookup | None = None) -> Resolution:
-    # Declaring a kernel needs none of this, and a first call imports it while the compiler is being asked.
-    from tunewell.runtime.resolving import Resolution
+def answer_for(configs: Configs, history: History, afresh: bool = False, is_offline: bool = False) -> Answer:
+    """Asks the resolver, and runs the search if it says that one is needed, or with `afresh` in any case.
 
-    return Resolution(request, lookup)
+    `is_offline` is for a command: it has made the arguments from the problem, and will not run the winner.
+    """
+    with Resolver(configs, history, will_run=not is_offline) as resolver:
+        plan = resolver.plan_afresh() if afresh else resolver.resolve()
+        if not isinstance(plan, Plan):
+            return plan
+        from tunewell.check.cases import Untelling
+        from tunewell.tuning.job import search
+
+        try:
+            tried = configs if is_offline else _to_search_on(configs, history.catalog)
+            outcome = search(tried, plan, history.catalog)
+        except Untelling as cause:
+            return resolver.without_search(cause)
+        except MemoryError as cause:
+            if afresh:
+                raise Error(no_room(configs, cause)) from cause
+            return resolver.without_search(cause)
+        answer = resolver.after_search(plan, [outcome.standing, outcome.decision])
+        return answer._replace(measured=outcome.measured)
+
+
+def _to_search_on(configs: Configs, catalog: Catalog) -> Configs:
+    """The caller's arguments, or with `tune_on_inputs` those that the kernel's `inputs` makes."""
+    callbacks = configs.declaration.callbacks
+    if not callbacks.tune_on_inputs or callbacks.inputs is None:
+        return configs
+    with random_state_kept():
+        made = bind(configs.declaration, tuple(callbacks.inputs(dict(configs.call.actual))), {}, catalog)
+    if made.key != configs.key:
+        raise Error(f"For {configs} on {configs.device}, `inputs` made {made} on {made.device}. Correct it.")
+    return made
 
 
 def _imported(module: str, variable: str) -> Any:
@@ -83,6 +113,8 @@ class Tunable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Like a function, it is pickled by its place in a module."""
+        from tunewell.runtime.pickles import place_of
+
         if place := place_of(self, [self._declaration.module]):
             return _imported, place
         raise Error(
@@ -92,22 +124,12 @@ class Tunable:
     @untraced
     def resolve(self, *args: Any, **kwargs: Any) -> Decision:
         """The config that a call would run. It may tune, as a call would, but leaves the arguments alone."""
-        with unobserved():
-            resolution = _resolution(self._request_to_try(args, kwargs))
-            choice = resolution.choose()
-        if resolution.searched:
-            self._note_search(resolution.request)
-            self._forget_namesakes()
-        return resolution.decision(choice)
+        return self._decision(args, kwargs, afresh=False)
 
     @untraced
     def tune(self, *args: Any, **kwargs: Any) -> Decision:
         """Measure afresh, in any mode, and replace the stored decision. The arguments are left alone."""
-        with unobserved():
-            resolution = _resolution(self._request_to_try(args, kwargs))
-            choice = resolution.tune()
-        self._forget_namesakes()
-        return resolution.decision(choice)
+        return self._decision(args, kwargs, afresh=True)
 
     @untraced
     def run(self, config: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,60 +152,68 @@ class Tunable:
     @untraced
     def inspect(self, config: Mapping[str, Any], problem: Mapping[str, Any] | None = None) -> Inspection:
         """What the compiler makes of a config: `.assembly`, `.resources` and `.hints`. It needs no device."""
-        from tunewell.runtime.inspecting import inspect
+        from tunewell.runtime.inspection import inspect
 
         return inspect(self._declaration, config, problem)
 
-    def _request_to_try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        request = request_for(self._declaration, args, kwargs)
-        require_memory_in(request.call.named)
-        return request
+    def _decision(self, args: tuple[Any, ...], kwargs: dict[str, Any], afresh: bool) -> Decision:
+        from tunewell.runtime.decision import decision_of
+
+        catalog = self._declaration.catalog()
+        with unobserved():
+            configs = bind(self._declaration, args, kwargs, catalog)
+            require_memory_in(configs.call.named)
+            answer = answer_for(configs, history := History(self._declaration, configs.call, catalog), afresh)
+        if answer.measured is not None and not afresh:
+            self._note_search(configs.call.problem)
+        if answer.measured is not None or afresh:
+            self._forget_namesakes()
+        return decision_of(answer, configs, history)
 
     def _forget(self) -> None:
         """Drop every answer, since options or decisions have changed."""
-
-        def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-            request = request_for(self._declaration, args, kwargs)
-            if not can_be_tried(request):
-                # A gate takes a meta tensor for one on the CPU, so it must not remember this.
-                return Answer(request, request.runnable(request.domain.config(request.default)), False)
-            choice = self._choose(request)[1]
-            return Answer(request, choice.variant, choice.is_lasting, choice.doubt, choice.trust)
 
         def changed(path: WarmPath) -> None:
             if path is self._warm:
                 self.__call__ = path.call
 
         self._has_guessed = False
-        self._lookups: dict[Hashable, Lookup] = {}
+        self._histories: dict[Hashable, History] = {}
         self._fixed: dict[Hashable, WarmPath] = {}
-        self._warm = WarmPath(answer, self._declaration.watch, changed)
+        self._warm = WarmPath(self._declaration, self._answer, self._declaration.watch, changed)
         self.__call__ = self._warm.call
 
-    def _choose(self, request: Request) -> tuple[Resolution, Choice]:
+    def _answer(self, configs: Configs, catalog: Catalog) -> Answer:
         """For a call that the warm path does not know."""
-        lookups, name = self._lookups, (request.options, request.device, canonical(request.problem))
-        resolution = _resolution(request, lookups.get(name))
-        choice = resolution.choose()
-        if resolution.searched:
-            self._note_search(request)
-            self._forget_namesakes(only_guessers=request.options.mode != "retune")
-        elif choice.offer.origin not in ("stored", "tuned"):
+        if not can_be_tried(configs):
+            # A gate takes a meta tensor for one on the CPU, so it must not remember this.
+            variant = configs.runnable(configs.domain.config(configs.default), catalog)
+            return Answer(Offer(configs.stored(configs.default), "default"), variant, is_lasting=False)
+        answer = answer_for(configs, self._history(configs, catalog))
+        if answer.measured is not None:
+            self._note_search(configs.call.problem)
+            self._forget_namesakes(only_guessers=catalog.options.mode != "retune")
+        elif answer.offer.is_guess:
             self._has_guessed = True
-        if len(lookups) >= _MOST_KEPT:
-            lookups.clear()
-        lookups[name] = resolution.lookup
-        return resolution, choice
+        return answer
+
+    def _history(self, configs: Configs, catalog: Catalog) -> History:
+        histories, name = self._histories, (catalog.options, configs.device, canonical(configs.call.problem))
+        if (history := histories.get(name)) is None:
+            if len(histories) >= _MOST_KEPT:
+                histories.clear()
+            history = histories[name] = History(self._declaration, configs.call, catalog)
+        return history
 
     def _forget_namesakes(self, only_guessers: bool = False) -> None:
         for each in declared():
             if each.name == self.name and (each._has_guessed or not only_guessers):
                 each._forget()
 
-    def _note_search(self, request: Request) -> None:
+    def _note_search(self, tuned: Mapping[str, Any]) -> None:
         if len(self._searched) >= _MOST_KEPT:
             return
-        self._searched.append(request.problem)
+        self._searched.append(tuned)
         unbucketed = [
             name for name in self._declaration.keying.names if name not in self._declaration.keying.buckets
         ]

@@ -1,100 +1,105 @@
-"""The warm path's keeper: it answers a gate's misses, and teaches the gate each answer."""
+"""Keeps the warm path: answers each call that a gate does not know, and remembers the answer for the next."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
-from tunewell.backends.python_gate import PythonGate
-from tunewell.core.arrays import HOST
-from tunewell.core.pytorch import unobserved, untraced
-from tunewell.runtime.checker import Trust
-from tunewell.runtime.doubts import Doubt, Doubts
-from tunewell.runtime.mixes import Mixes
-from tunewell.runtime.request import Request
+from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, ReaderFor, WarmKeys
+from tunewell.catalog.layers import Catalog
+from tunewell.check.evidence import array_in
+from tunewell.check.kind_numbers import Kinds, Outline
+from tunewell.core.arrays import HOST, base_tensor, is_tensor
+from tunewell.core.pytorch import has_memory, unobserved, untraced
+from tunewell.core.state import lazy
+from tunewell.runtime.problem import bind
+from tunewell.solvers.checker import Answer
+from tunewell.solvers.configs import Configs
+from tunewell.solvers.declaration import Declaration
 from tunewell.toolchain.binaries import Shelf
 
-
-class Answer(NamedTuple):
-    request: Request
-    variant: Variant
-    is_lasting: bool = True
-    doubt: Doubt | None = None
-    trust: Trust = Trust()
+_Launch = TypeVar("_Launch")
+_MOST_USES = 64  # A mix that comes so often is worth the full lookup that teaches it to the gate.
 
 
 class WarmPath:
-    """`answer` finds the variant for some arguments. `changed` is told when `call` is a new function.
+    """`answer` finds the variant for a call. `changed` is told when `call` is a new function.
 
     `watch` is what the answers depend on, to begin with.
     """
 
     def __init__(
         self,
-        answer: Callable[[tuple[Any, ...], dict[str, Any]], Answer],
+        declaration: Declaration,
+        answer: Callable[[Configs, Catalog], Answer],
         watch: Callable[[], Watch],
         changed: Callable[[WarmPath], None] = lambda path: None,
     ) -> None:
-        self._find_answer, self._first_watch, self._changed = answer, watch, changed
+        self._declaration, self._answer, self._first_watch, self._changed = (
+            declaration,
+            answer,
+            watch,
+            changed,
+        )
         self._watch: Watch | None = None
         self._launchers: dict[Variant, Callable[..., Any]] = {}
         self.call: Callable[..., Any] = untraced(lambda *args, **kwargs: self._miss(None, None, args, kwargs))
 
-    def _miss(self, opened: _Opened | None, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if opened and (
-            launch := opened.doubts.answer(key, args, kwargs) or opened.mixes.answer(key, args, kwargs)
+    def _miss(self, memory: _Memory | None, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (
+            memory
+            and memory.has_missed
+            and (launch := memory.doubts.answer(key, args, kwargs) or memory.mixes.answer(key, args, kwargs))
         ):
             return launch(*args, **kwargs)
-        answer = self._answer(args, kwargs)
-        request, variant = answer.request, answer.variant
-        if answer.is_lasting:
-            if (watch := self._widened(answer)) != (opened and opened.watch):
-                # The first call, or the answer depends on something that the gate does not tell apart.
-                return self._open(request, watch)(*args, **kwargs)
-            if opened and key is not None:
-                if answer.doubt:
-                    opened.doubts.note(
-                        key, self._quick_launcher(variant, request.catalog.shelf()), answer.doubt
-                    )
-                else:
-                    opened.gate.remember(key, variant, request.call)
-                    # Only a GPU kernel's own gate knows what to read of a device's arrays.
-                    is_on_host = all(each.place == HOST for each in request.call.arrays.values())
-                    if (basis := answer.trust.basis) and opened.has_missed and is_on_host:
-                        launch = self._quick_launcher(variant, request.catalog.shelf())
-                        opened.mixes.note(launch, basis, args, kwargs)
-                    opened.has_missed = True
+        configs, answer, shelf = self._resolved(args, kwargs)
+        variant = answer.variant
+        if answer.is_lasting and (watch := self._widened(configs, answer)) != (memory and memory.watch):
+            # The first call, or the answer depends on something that the gate does not tell apart.
+            return self._open(configs, watch, shelf)(*args, **kwargs)
+        if answer.is_lasting and memory and key is not None:
+            if answer.is_doubtful:
+                memory.doubts.note(key, self._quick_launcher(variant, shelf), answer)
+            else:
+                memory.gate.remember(key, variant, configs.call)
+                # Only a GPU kernel's own gate knows what to read of a device's arrays.
+                is_on_host = all(each.place == HOST for each in configs.call.arrays.values())
+                if answer.basis and memory.has_missed and is_on_host:
+                    memory.mixes.note(self._quick_launcher(variant, shelf), answer.basis, args, kwargs)
+            memory.has_missed = True
         return variant.launcher()(*args, **kwargs)
 
-    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    def _resolved(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Configs, Answer, Shelf]:
         with unobserved():
-            return self._find_answer(args, kwargs)
+            catalog = self._declaration.catalog()
+            configs = bind(self._declaration, args, kwargs, catalog)
+            return configs, self._answer(configs, catalog), catalog.shelf()
 
-    def _widened(self, answer: Answer) -> Watch:
-        request, watch = answer.request, self._watch
-        if watch is None:
+    def _widened(self, configs: Configs, answer: Answer) -> Watch:
+        if (watch := self._watch) is None:
             watch = self._first_watch()
             watch = watch.aligned_to(min(watch.sensitivity.alignment, ORDINARY_ALIGNMENT))
-        if not answer.trust.suits_any_alignment:
-            watch = watch.aligned_to(request.declaration.sensitivity.alignment)
-        self._watch = watch._replace(exact=watch.exact | request.read_exactly(watch.constrained))
+        if not answer.suits_any_alignment:
+            watch = watch.aligned_to(self._declaration.sensitivity.alignment)
+        self._watch = watch._replace(exact=watch.exact | configs.read_exactly(watch.constrained))
         return self._watch
 
-    def _open(self, request: Request, watch: Watch) -> Callable[..., Any]:
+    def _open(self, configs: Configs, watch: Watch, shelf: Shelf) -> Callable[..., Any]:
         def miss(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return self._miss(opened, key, args, kwargs)
+            return self._miss(memory, key, args, kwargs)
 
         gate: Gate
-        if request.declaration.has_rivals:
+        if self._declaration.has_rivals:
+            from tunewell.backends.python_gate import PythonGate
+
             # It picks the solver, whose own gate then checks the arguments as it would for a kernel.
-            shelf = request.catalog.shelf()
             gate = PythonGate(
-                request.program.names, watch, miss, launcher=lambda each: self._quick_launcher(each, shelf)
+                configs.program.names, watch, miss, launcher=lambda each: self._quick_launcher(each, shelf)
             )
         else:
-            gate = request.program.gate(watch, miss, request.catalog.shelf())
-        opened = _Opened(gate, watch, request)
+            gate = configs.program.gate(watch, miss, shelf)
+        memory = _Memory(gate, watch, self._declaration.kinds, configs.program.names)
         self.call = gate.call
         self._changed(self)
         return gate.call
@@ -105,12 +110,121 @@ class WarmPath:
         return self._launchers[variant]
 
     def _refused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._answer(args, kwargs).variant.launcher()(*args, **kwargs)
+        return self._resolved(args, kwargs)[1].variant.launcher()(*args, **kwargs)
 
 
-class _Opened:
-    def __init__(self, gate: Gate, watch: Watch, request: Request) -> None:
-        self.gate, self.watch = gate, watch
-        self.doubts: Doubts[Callable[..., Any]] = Doubts(request.program.names)
-        self.mixes: Mixes[Callable[..., Any]] = Mixes(request.declaration.kinds, request.program.names, watch)
+class _Memory:
+    """A gate, and the two tables for the answers that it cannot hold."""
+
+    def __init__(self, gate: Gate, watch: Watch, kinds: Kinds, names: Sequence[str]) -> None:
+        self.gate, self.watch, self._kinds, self._names = gate, watch, kinds, names
+        self.doubts: Doubts[Callable[..., Any]] = Doubts(names)
         self.has_missed = False  # A program with one kind of call need not pay for `mixes`.
+
+    @lazy
+    def mixes(self) -> Mixes[Callable[..., Any]]:
+        return Mixes(self._kinds, self._names, self.watch)
+
+
+class _Doubt(Generic[_Launch]):
+    def __init__(self, launch: _Launch, answer: Answer, calls: int) -> None:
+        self.launch, self.conditions, self.expires = launch, answer.conditions, answer.expires
+        self.calls, self.due = calls, 2 * calls  # One that expires is looked at again ever more seldom.
+
+
+class Doubts(Generic[_Launch]):
+    """Answers that a later call's data could overturn, by a gate's key."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        # `names` are the arguments that can be passed by position.
+        self._positions = {name: at for at, name in enumerate(names)}
+        self._entries: dict[Hashable, _Doubt[_Launch]] = {}
+
+    def note(self, key: Hashable, launch: _Launch, answer: Answer) -> None:
+        earlier = self._entries.get(key)
+        if len(self._entries) >= MOST_ENTRIES:
+            self._entries.clear()
+        self._entries[key] = _Doubt(launch, answer, earlier.calls if earlier else 1)
+
+    def answer(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Launch | None:
+        """The one that was noted, if it still holds."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        entry.calls += 1
+        if entry.expires and entry.calls >= entry.due:
+            return None
+        for condition in entry.conditions:
+            name = array_in(condition)
+            position = self._positions.get(name, len(args))
+            value = args[position] if position < len(args) else kwargs.get(name)
+            if value is not None and not _holds(condition, base_tensor(value)):
+                return None
+        return entry.launch
+
+
+def _holds(condition: str, array: Any) -> bool:
+    from tunewell.check.conditions import holds
+
+    if not is_tensor(array):
+        return holds(condition, array)
+    with unobserved():
+        return has_memory(array) and holds(condition, array)
+
+
+class Mixes(Generic[_Launch]):
+    """Answers a call whose sizes are each of a checked kind, in a mix that the gate has not met.
+
+    A gate's key holds the kinds of all sizes at once, and three sizes already have many thousands of mixes.
+    Evidence counts each size by itself, so this does too.
+    The arguments are those of the gate's `WarmKeys`. `grid` is a Triton launch's, if that is a tuple.
+    """
+
+    def __init__(
+        self, kinds: Kinds, names: Sequence[str], watch: Watch, reader_for: ReaderFor | None = None
+    ) -> None:
+        self._keys = WarmKeys(names, watch._replace(kinds=watch.kinds and kinds.outlines_of), reader_for)
+        self._grids = kinds.outlines_of("(grid)")
+        self._covered: dict[Hashable, set[Hashable]] = {}  # The kinds that each basis has answered for.
+        self._answers: dict[Hashable, tuple[_Launch, set[Hashable]]] = {}
+        self._uses: dict[Hashable, int] = {}
+
+    def note(
+        self, answer: _Launch, basis: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any = ()
+    ) -> None:
+        """Calls with one `basis` were given one config on the same evidence."""
+        try:
+            outline = self._outline(args, kwargs, grid)
+            if len(self._answers) >= MOST_ENTRIES:
+                self._answers.clear()
+            self._answers[outline] = answer, (covered := self._covered.setdefault(basis, set()))
+        except UNREADABLE:
+            return
+        covered.update(_kinds_in(outline))
+
+    def answer(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any = ()
+    ) -> _Launch | None:
+        """`key` is the gate's."""
+        if key is None or not self._answers or (uses := self._uses.get(key, 0)) >= _MOST_USES:
+            return None
+        try:
+            found = self._answers.get(outline := self._outline(args, kwargs, grid))
+        except UNREADABLE:
+            return None
+        if found is None or not found[1].issuperset(_kinds_in(outline)):
+            return None
+        if len(self._uses) >= MOST_ENTRIES:
+            self._uses.clear()
+        self._uses[key] = uses + 1
+        return found[0]
+
+    def _outline(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[Any, ...]:
+        return *self._keys.read(args, kwargs), type(grid) is tuple and self._grids[grid]  # type: ignore[misc]
+
+
+def _kinds_in(parts: tuple[Any, ...]) -> Iterator[Hashable]:
+    for part in parts:
+        if type(part) is Outline:
+            yield from part.kinds
+        elif type(part) is tuple:
+            yield from _kinds_in(part)

@@ -17,12 +17,19 @@ from tunewell.backends.protocol import declaring_module
 from tunewell.backends.triton.configs import Configs
 from tunewell.backends.triton.launch import Hooks
 from tunewell.backends.triton.program import Triton
-from tunewell.check.standard import Standard, Tolerance
+from tunewell.check.standard import Tolerance
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.pytorch import untraced
 from tunewell.core.records import Problem
-from tunewell.runtime.declaration import Callbacks, Declaration, Member, name_of_module, require_name
-from tunewell.runtime.problem import Buckets, Keying
+from tunewell.solvers.declaration import (
+    Buckets,
+    Callbacks,
+    Declaration,
+    Keying,
+    Solver,
+    name_of_module,
+    require_name,
+)
 from tunewell.triton.launcher import Cache, Launcher
 from tunewell.triton.pickling import Reduced, by_place
 
@@ -188,12 +195,13 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         # As in Triton, what a config or an inner heuristic sets is no part of the key.
         derived = {*configs.outline.parameters, *_heuristics_of(self.fn)}
         keys = [each for each in self.keys if each in self.arg_names and each not in derived]
-        member = Member(
+        solver = Solver(
             name, Triton(self, configs, own.outputs), configs.outline, Keying(name, keys, own.bucket)
         )
-        declaration = Declaration(name, [member], False, own.callbacks, own.options, own.module)
+        declaration = Declaration(
+            name, [solver], False, own.callbacks, own.options, own.module, is_borrowed=True
+        )
         declaration.module = module
-        declaration.standard = Standard(own.callbacks.reference, own.callbacks.check, is_borrowed=True)
         self.__dict__.pop("_tunable", None)
         self._tunable = Launcher(declaration, self)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -16,17 +15,16 @@ from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, WarmKeys
 from tunewell.core.arrays import arrays_in, is_stateless, is_tensor
 from tunewell.core.options import options
 from tunewell.core.pytorch import unobserved, untraced
-from tunewell.runtime.declaration import Declaration
-from tunewell.runtime.doubts import Doubts
-from tunewell.runtime.mixes import Mixes
-from tunewell.runtime.request import Request
-from tunewell.runtime.stand_ins import require_memory_in
+from tunewell.runtime.decision import decision_of
+from tunewell.runtime.problem import bind, require_memory_in
 from tunewell.runtime.tunable import Tunable
+from tunewell.runtime.warm import Doubts, Mixes
+from tunewell.solvers.declaration import Declaration
 from tunewell.triton.announcing import announce
 from tunewell.triton.warm_code import Fire, fire_for, launches_for
 
 if TYPE_CHECKING:
-    from tunewell.runtime.choosing import Choice
+    from tunewell.solvers.checker import Answer
     from tunewell.triton.autotuner import Autotuner
 
 _Entry = tuple[Any, Fire]  # A live config, and how to launch it.
@@ -146,25 +144,25 @@ class Launcher(Tunable):
 
     def _miss(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
         self._require_memory(args, kwargs)
-        tuner, name, choice = self._tuner, _stock_key(self._tuner, args, kwargs), None
+        tuner, name, answer = self._tuner, _stock_key(self._tuner, args, kwargs), None
         config = tuner.configs[0] if len(tuner._declared) == 1 else tuner.cache.pinned(name)
         if config is None:
-            config, choice = self._chosen(name, args, {**kwargs, "grid": grid, "warmup": False})
-            if choice is None or choice.is_lasting:
+            config, answer = self._chosen(name, args, {**kwargs, "grid": grid, "warmup": False})
+            if answer is None or answer.is_lasting:
                 tuner.cache.show(name, config)
         require_no_conflict(self.name, config.all_kwargs(), kwargs)
         entry = config, fire_for(tuner.fn, config, len(args), kwargs)
         # Choosing may have brought new tiles or found other GPUs, which change the key.
-        if (key := self._key(grid, args, kwargs)) is None or (choice and not choice.is_lasting):
+        if (key := self._key(grid, args, kwargs)) is None or (answer and not answer.is_lasting):
             return entry
-        if choice and choice.doubt:
-            self._doubts.note(key, entry, choice.doubt)
+        if answer and answer.is_doubtful:
+            self._doubts.note(key, entry, answer)
             return entry
         if len(self._table) >= MOST_ENTRIES:
             self._table.clear()
         self._table[key] = entry
-        if self._mixes and choice and choice.trust.basis:
-            self._mixes.note(entry, choice.trust.basis, args, kwargs, grid)
+        if self._mixes and answer and answer.basis:
+            self._mixes.note(entry, answer.basis, args, kwargs, grid)
         if self.launch is None and not self._current_gpu and (code := self._keys and self._keys.code):
             self.launch, run = launches_for(
                 code,
@@ -180,34 +178,32 @@ class Launcher(Tunable):
 
     def _chosen(
         self, name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Choice | None]:
-        """The live config, and the choice unless there was only one."""
+    ) -> tuple[Any, Answer | None]:
+        """The live config, and the runtime's answer unless there was only one."""
         tuner, started = self._tuner, time.perf_counter()
-        with contextlib.ExitStack() as stack:
-            request = Request(self._declaration, args, kwargs)
-            launch = launch_of(request.call)
-            if (gpu := launch.accelerator) and not self._current_gpu and gpu.is_among_others:
-                self._current_gpu = gpu.interface.current_device
-            if len(launch.configs.all) == 1 and not tuner._is_narrowed:
-                return launch.configs.all[0], None
-            if tuner._is_narrowed and request.options.mode != "strict":
-                # A search among a few configs must not be stored as one among all.
-                stack.enter_context(options(mode="serve"))
-                request = Request(self._declaration, args, kwargs)
-            resolution, choice = self._choose(request)
-        config = launch.configs.live(request.domain.config(choice.point))
-        if resolution.searched:
+        catalog = self._declaration.catalog()
+        configs = bind(self._declaration, args, kwargs, catalog)
+        launch = launch_of(configs.call)
+        if (gpu := launch.accelerator) and not self._current_gpu and gpu.is_among_others:
+            self._current_gpu = gpu.interface.current_device
+        if len(launch.configs.all) == 1 and not tuner._is_narrowed:
+            return launch.configs.all[0], None
+        if tuner._is_narrowed and catalog.options.mode != "strict":
+            with options(mode="serve"):  # A search among a few configs must not be stored as one among all.
+                catalog = self._declaration.catalog()
+        answer = self._answer(configs, catalog)
+        config, has_searched = launch.configs.live(answer.offer.config), answer.measured is not None
+        if has_searched:
             tuner.bench_time = time.perf_counter() - started
             if before := tuner._hooks().before:
                 before(
                     dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs(),
                     reset_only=True,
                 )
-        if choice.offer.origin in ("stored", "tuned") and (resolution.searched or name not in tuner.cache):
-            announce(
-                tuner, name, config, launch, resolution.decision(choice).measurements, resolution.searched
-            )
-        return config, choice
+        if not answer.offer.is_guess and (has_searched or name not in tuner.cache):
+            trials = decision_of(answer, configs, self._history(configs, catalog)).measurements
+            announce(tuner, name, config, launch, trials, has_searched)
+        return config, answer
 
 
 def _stock_key(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tunewell.backends.triton.configs import Configs
-from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import Error
-from tunewell.core.options import current_options
 from tunewell.runtime.tunable import declared
 from tunewell.triton.autotuner import Autotuner
 from tunewell.triton.launcher import Launcher
@@ -36,10 +34,8 @@ def _tuner_in(kernel: Any) -> Autotuner:
 
 def _winners(tuner: Autotuner) -> list[Any]:
     declaration, configs = tuner._tunable._declaration, Configs(tuner._declared)
-    catalog = Catalog(
-        current_options(declaration.options), declaration.shipped["databases"], declaration.spellings
-    )
-    device = declaration.members[0].program.place().device.key
+    catalog = declaration.catalog()
+    device = declaration.solvers[0].program.place().device.key
     won = {
         id(configs.live(decision.config))
         for layer in catalog.layers

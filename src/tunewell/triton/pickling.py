@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tunewell.backends.triton.program import jitted_in
-from tunewell.runtime.pickling import place_of
+from tunewell.runtime.pickles import place_of
 from tunewell.runtime.tunable import _imported
 
 

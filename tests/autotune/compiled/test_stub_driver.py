@@ -53,7 +53,7 @@ def test_it_compiles_in_parallel_and_times_by_events(
             threads.add(threading.get_ident())
             both.wait()
 
-    monkeypatch.setattr("tunewell.runtime.trials.host_device", lambda: tw.Device("cpu", "", "", 0, 2))
+    monkeypatch.setattr("tunewell.solvers.examiner.host_device", lambda: tw.Device("cpu", "", "", 0, 2))
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", meet)
     binary = bumped(kernel := tuned(increment))
     assert kernel.best_config.kwargs == {"BLOCK": 64} and binary.asm[suffix].startswith(b"\x7fELF")
@@ -122,7 +122,7 @@ def test_warmup_passes_through_heuristics_on_either_side(driver):
 def test_without_a_gpu_a_kernel_still_names_a_device():
     if torch.cuda.is_available():
         pytest.skip("there is a GPU")
-    assert tuned(increment)._tunable._declaration.members[0].program.place().device.runtime == "cpu"
+    assert tuned(increment)._tunable._declaration.solvers[0].program.place().device.runtime == "cpu"
 
 
 def test_a_capture_is_served_and_not_remembered(driver, spent):
@@ -227,7 +227,7 @@ def test_threads_parse_in_turn_and_outlast_a_stranger_s_parse(driver, home, fres
 
     driver().is_run = False
     kernel, unharmed = tuned(increment, check=False), triton.jit(increment.fn).cache_key
-    monkeypatch.setattr("tunewell.runtime.trials.host_device", lambda: tw.Device("cpu", "", "", 0, 3))
+    monkeypatch.setattr("tunewell.solvers.examiner.host_device", lambda: tw.Device("cpu", "", "", 0, 3))
     monkeypatch.setattr(ast, "parse", racing)
     kernel[(1,)](torch.zeros(100), 100)
     assert set(crowds) == {1} and kernel.fn.cache_key == unharmed

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import Error, warn_once
 from tunewell.core.records import StoredDecision, is_valid_time, rounded
 from tunewell.measure.peaks import PeakCache, headline, roofline
-from tunewell.runtime.request import Request
+from tunewell.solvers.configs import Configs
 
 _WITHIN_NOISE = 0.97
 _IMPOSSIBLE = 1.5
@@ -21,35 +22,43 @@ _WORTH_MEASURING_SECONDS = 10.0
 
 
 class Limit:
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._work = _work_of(request)
-        self._cache = PeakCache(request.options.home, request.probes())
-        self._peaks = self._cache.known(request.device)
-        self._may_measure = self._work is not None and request.options.seconds is None
+    def __init__(self, configs: Configs, catalog: Catalog) -> None:
+        self._configs, self._catalog = configs, catalog
+        self._work = _work_of(configs)
+        self._cache = PeakCache(catalog.options.home, configs.program.probes(configs.call))
+        self._peaks = self._cache.known(configs.device)
+        self._may_measure = self._work is not None and catalog.options.seconds is None
 
     def measure_if_worthwhile(self, seconds_so_far: float) -> None:
         if self._may_measure and not self._peaks and seconds_so_far > _WORTH_MEASURING_SECONDS:
             self._may_measure = False
             with contextlib.suppress(Error, MemoryError):
-                self._peaks = self._cache.measured(self._request.device, self._request.catalog.shelf())
+                self._peaks = self._cache.measured(self._configs.device, self._catalog.shelf())
 
-    def is_reached(self, time_ms: float) -> bool:
+    def measure_now(self) -> None:
+        """A call would not spend the seconds, but a command may."""
+        try:
+            if self._work:
+                self._cache.measured(self._configs.device, self._catalog.shelf())
+        except Error as error:
+            warn_once(("roofline", self._configs.device), f"The roofline is not shown. {error}")
+
+    def is_reached(self, times_ms: Iterable[float]) -> bool:
         if not self._work or not self._peaks:
             return False
         least_ms, bound = roofline(self._peaks, **self._work)
-        if bound == "arithmetic" and self._request.part.runtime != "cpu":
+        if bound == "arithmetic" and self._configs.call.place.device.runtime != "cpu":
             return False  # A GPU's matrix units go far beyond the peak that is measured.
-        if (share := least_ms / time_ms) > _IMPOSSIBLE:
+        if (share := least_ms / min(times_ms)) > _IMPOSSIBLE:
             warn_once(
-                ("work", self._request.name),
-                f"By its `work`, {self._request} runs at {share:.0%} of what the device can do, so the "
-                "search does not stop for that. Check that `work` returns (flops, bytes) for one call.",
+                ("work", self._configs.name),
+                f"By its `work`, {self._configs} runs at {share:.0%} of what the device can do, so "
+                "the search goes on. Check that `work` returns (flops, bytes) for one call.",
             )
         return _WITHIN_NOISE <= share <= _IMPOSSIBLE
 
     def notes(self) -> dict[str, Any]:
-        """They travel with the decision, so that another machine can show its share and compare devices."""
+        """For the decision, so that another machine can show its roofline and compare devices."""
         notes: dict[str, Any] = {"work": self._work} if self._work else {}
         if self._peaks:
             notes["peaks"] = list(headline(self._peaks))
@@ -74,19 +83,19 @@ def share_of_roofline(decision: StoredDecision, home: Path | None = None) -> tup
     return None
 
 
-def _work_of(request: Request) -> Mapping[str, Any] | None:
-    if (work := request.declaration.callbacks.work) is None:
+def _work_of(configs: Configs) -> Mapping[str, Any] | None:
+    if (work := configs.declaration.callbacks.work) is None:
         return None
     try:
-        flops, traffic = work(dict(request.actual))
+        flops, traffic = work(dict(configs.call.actual))
         if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in (flops, traffic)):
             raise ValueError(f"it returned {flops!r} and {traffic!r}")
     except Exception as error:
         raise Error(
-            f"`work` of {request.name} failed ({error!r}). It is given the problem, {request.actual}, and "
-            "must return two numbers: (flops, bytes)."
+            f"`work` of {configs.name} failed ({error!r}). It is given the problem, {configs.call.actual}, "
+            "and must return two numbers: (flops, bytes)."
         ) from error
-    arrays = request.call.arrays.values()
+    arrays = configs.call.arrays.values()
     is_double = any(each.dtype in ("float64", "complex128") for each in arrays)
     # A kernel may touch only a part of its arrays.
     footprint = min(sum(each.size * each.itemsize for each in arrays) or traffic, traffic)

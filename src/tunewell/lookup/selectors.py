@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from tunewell.core.domain import Rivals, domain_of
 from tunewell.core.errors import Error, warn_once
 from tunewell.core.records import Config, plain
-from tunewell.runtime.declaration import Declaration
-from tunewell.runtime.request import Request
+from tunewell.lookup.history import History
+from tunewell.solvers.configs import Configs
+from tunewell.solvers.declaration import Declaration
 
 if TYPE_CHECKING:
     from tunewell.selector.model import Candidates, Model
@@ -28,47 +29,47 @@ _prepared: weakref.WeakKeyDictionary[Declaration, dict[Any, tuple[list[Config], 
 )
 
 
-def models_for(request: Request) -> Iterator[tuple[Path, Model]]:
+def models_for(history: History) -> Iterator[tuple[Path, Model]]:
     """From `selectors`, then bundles, then home, then the kernel's own."""
-    catalog = request.catalog
+    catalog, declaration = history.catalog, history.declaration
     sources: list[tuple[Path, str, Callable[[], bytes] | None]] = [
-        (path, str(path), None) for path in request.options.selectors
+        (path, str(path), None) for path in catalog.options.selectors
     ]
     for bundle in catalog.bundles:
         sources += [
             (bundle.path, f"{bundle.path}: {name}", functools.partial(bundle.member, name))
             for name in bundle.selectors
         ]
-    in_home = [catalog.home.selector_path(name) for name in (request.name, "")]
+    in_home = [catalog.home.selector_path(name) for name in (declaration.name, "")]
     sources += [
         (path, str(path), None)
-        for path in (*filter(os.path.exists, in_home), *request.declaration.shipped["selectors"])
+        for path in (*filter(os.path.exists, in_home), *declaration.shipped["selectors"])
     ]
     for path, place, read in sources:
-        if (model := _model(path, place, read)) and model.kernel in (request.name, ""):
+        if (model := _model(path, place, read)) and model.kernel in (declaration.name, ""):
             yield path, model
 
 
-def abstention(request: Request, model: Model) -> str | None:
+def abstention(configs: Configs, history: History, model: Model) -> str | None:
     """Why `model` does not answer this call, or None."""
     try:
-        if (reason := model.abstains(request.problem, request.device)) is None:
-            _candidates(request, model)
+        if (reason := model.abstains(configs.call.problem, configs.device)) is None:
+            _candidates(configs, model)
     except Error as error:
         # A model that names no kernel is offered to all of them, and may well be another's.
         if model.kernel or Path(model.place) in (
-            *request.options.selectors,
-            *request.declaration.shipped["selectors"],
+            *history.catalog.options.selectors,
+            *configs.declaration.shipped["selectors"],
         ):
             warn_once(("selector", model.place), f"{error} The next rung answers.")
         return str(error)
     return reason
 
 
-def ranking(request: Request, model: Model) -> Iterator[Config]:
+def ranking(configs: Configs, model: Model) -> Iterator[Config]:
     """Best first. The constraints that read arguments are left for the caller to test."""
-    configs, candidates = _candidates(request, model)
-    return (configs[place] for place in candidates.best_first(request.problem, request.device))
+    listed, candidates = _candidates(configs, model)
+    return (listed[place] for place in candidates.best_first(configs.call.problem, configs.device))
 
 
 def _model(path: Path, place: str, read: Callable[[], bytes] | None) -> Model | None:
@@ -91,18 +92,18 @@ def _model(path: Path, place: str, read: Callable[[], bytes] | None) -> Model | 
     return known[1]
 
 
-def _candidates(request: Request, model: Model) -> tuple[list[Config], Candidates]:
-    """They are the same for every problem, so they are encoded once."""
-    prepared = _prepared.setdefault(request.declaration, {})
-    if (name := (model, request.device)) not in prepared:
-        declaration, context = request.declaration, {"device": request.part}
+def _candidates(configs: Configs, model: Model) -> tuple[list[Config], Candidates]:
+    """The configs to rank are the same for every problem, so they are encoded once."""
+    prepared = _prepared.setdefault(configs.declaration, {})
+    if (name := (model, configs.device)) not in prepared:
+        declaration, context = configs.declaration, {"device": configs.call.place.device}
         domains = {
-            each.name: domain_of(each.outline.reading_only(()), context) for each in declaration.members
+            each.name: domain_of(each.outline.reading_only(()), context) for each in declaration.solvers
         }
         domain = Rivals(domains) if declaration.has_rivals else domains[declaration.name]
         points = domain.listing(_MOST_CANDIDATES) or domain.sample(_MOST_CANDIDATES, random.Random(0))
-        configs = [plain(domain.config(point)) for point in points]
+        listed = [plain(domain.config(point)) for point in points]
         if len(prepared) >= _MOST_MODELS:
             prepared.clear()
-        prepared[name] = configs, model.prepare(configs)
+        prepared[name] = listed, model.prepare(listed)
     return prepared[name]

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tunewell.core.records import StoredDecision, describe
-from tunewell.runtime.decision import duration
-from tunewell.runtime.limit import share_of_roofline
-from tunewell.runtime.request import Request
+from tunewell.core.options import Options
+from tunewell.core.records import StoredDecision, describe, duration
+from tunewell.solvers.configs import Configs
 from tunewell.strategy.choose import SMALL_SPACE
-
-if TYPE_CHECKING:
-    from tunewell.runtime.trials import Trials
+from tunewell.tuning.limit import share_of_roofline
+from tunewell.tuning.trials import Trials
 
 _REDRAW_SECONDS = 0.1
 _MOST_COUNTED = 5000
@@ -25,11 +23,12 @@ _showing: dict[str, Progress] = {}  # One search at a time has the terminal.
 class Progress(contextlib.ExitStack):
     """It draws only when it is told of a step, so that no thread of its own disturbs a timing."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, configs: Configs, options: Options) -> None:
         super().__init__()
-        self._request, self._drawn, self._phase = request, 0.0, ""
+        self._configs, self._options = configs, options
+        self._drawn, self._phase = 0.0, ""
         self._bar: Any = None
-        wanted = request.options.progress
+        wanted = options.progress
         self._is_on = _is_terminal() if wanted is None else wanted
         if self._is_on and _showing.setdefault("terminal", self) is self:
             self.callback(_showing.clear)
@@ -51,12 +50,12 @@ class Progress(contextlib.ExitStack):
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        budget = self._request.options.budget
-        points = self._request.domain.listing(
+        budget = self._options.budget
+        points = self._configs.domain.listing(
             min(SMALL_SPACE if budget is None else _MOST_COUNTED, _MOST_COUNTED)
         )
         sizes = [*([len(points)] if points else []), *([budget] if isinstance(budget, int) else [])]
-        self._task = self._bar.add_task(f"Tuning {self._request}", total=min(sizes, default=None), status="")
+        self._task = self._bar.add_task(f"Tuning {self._configs}", total=min(sizes, default=None), status="")
         # Rich refuses a second live display on old releases, and the program may have its own.
         with contextlib.suppress(Exception):
             self.enter_context(self._bar)
@@ -71,7 +70,7 @@ class Progress(contextlib.ExitStack):
 
     def finish(self, decision: StoredDecision) -> None:
         self.close()
-        line = f"Tuned {self._request}: {summary(decision)}"
+        line = f"Tuned {self._configs}: {summary(decision)}"
         if self._is_on:
             print(line, file=sys.stderr)
         elif logging := sys.modules.get("logging"):  # A program that has not imported it has no handler.

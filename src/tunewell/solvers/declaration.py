@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tunewell.backends.protocol import Program, Sensitivity, Source, Watch, declaring_module
+from tunewell.catalog.layers import Catalog
 from tunewell.check.evidence import Ledger
 from tunewell.check.kind_numbers import Kinds
 from tunewell.check.standard import Standard, Tolerance
-from tunewell.core.domain import Outline
-from tunewell.core.errors import Error
+from tunewell.core.arrays import SCALARS, is_tensor
+from tunewell.core.domain import SOLVER, Outline
+from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.expressions import Expression
-from tunewell.core.options import parsed, path_list
-from tunewell.core.records import Build, Problem, canonical, digest, plain
+from tunewell.core.options import current_options, parsed, path_list
+from tunewell.core.records import Build, Config, Problem, canonical, digest, plain
 from tunewell.core.state import ForkSafeLock, lazy
-from tunewell.runtime.problem import Keying
+
+Buckets = Mapping[str, Callable[[Any], Any]]
 
 _LONGEST_IN_WORDS = 100
 
@@ -30,7 +36,74 @@ class Callbacks(NamedTuple):
     tune_on_inputs: bool = False
 
 
-class Member:
+class Keying:
+    """The arguments whose values make a problem, and the buckets that let values share a decision."""
+
+    def __init__(self, kernel: str, key: str | Iterable[str], bucket: Buckets | None) -> None:
+        self._kernel = kernel
+        self.names = tuple(
+            dict.fromkeys([key] if isinstance(key, str) or not isinstance(key, Iterable) else key)
+        )
+        if not all(isinstance(name, str) for name in self.names):
+            raise Error(f"`key` of {kernel} must list the names of arguments, such as ['n'], not {key!r}.")
+        if not isinstance(bucket or {}, Mapping) or not all(map(callable, (bucket or {}).values())):
+            raise Error(
+                f"`bucket` of {kernel} must map names to functions, such as {{'n': tw.pow2}}, not {bucket!r}."
+            )
+        self.buckets = dict(bucket or {})
+        for name in self.buckets:
+            if name not in self.names:
+                raise Error(
+                    f"`bucket` of {kernel} names {name!r}, which is not in `key`. "
+                    f"{did_you_mean(name, self.names)}"
+                )
+
+    def bucketed(self, actual: Problem) -> Problem:
+        problem = dict(actual)
+        for name, bucket in self.buckets.items():
+            try:
+                problem[name] = bucket(actual[name])
+            except Exception as error:
+                raise Error(
+                    f"The bucket of {name} raised {error!r} for {actual[name]!r}. "
+                    "It is given the argument's value, or an array's shape."
+                ) from error
+        try:
+            return as_stored(problem)
+        except Error as error:
+            raise ArgumentError(f"A `key` argument of {self._kernel} does not fit: {error}") from None
+
+
+def as_stored(problem: Problem) -> Problem:
+    """The problem as plain data, which a database can hold."""
+    return {name: plain(_named(value)) for name, value in problem.items()}
+
+
+def _named(value: Any) -> Any:
+    """An array stands for its shape. A lambda stands for its code, since all lambdas have the same name."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, tuple | list):
+        return list(map(_named, value))
+    if isinstance(value, dict):
+        return {name: _named(item) for name, item in value.items()}
+    if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim:
+        return list(value.shape)
+    function = getattr(value, "fn", value)  # Triton's decorators keep their function as `fn`.
+    name = str(getattr(function, "__qualname__", ""))
+    if callable(function) and ("<" in name or isinstance(value, functools.partial)):
+        from tunewell.toolchain.python_code import code_digest
+
+        return f"{name or 'partial'} {code_digest(value, with_data=False)[:12]}"
+    return value
+
+
+def with_tuples(problem: Problem) -> Problem:
+    """A stored problem as callbacks see it, with each shape as a tuple."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in problem.items()}
+
+
+class Solver:
     """One source with its space. Nothing is read before the first use."""
 
     def __init__(self, name: str, source: Source, outline: Outline, keying: Keying) -> None:
@@ -75,19 +148,21 @@ def _constraint_text(constraint: object) -> str:
 
 
 class Declaration:
-    """A `Kernel` has one member. An `Op` has rivals, and `solver` in its configs.
+    """A kernel is a list of solvers. A `Kernel` has one; an `Op` has rivals, and `solver` in its configs.
 
-    `module` is the globals of the code that declares it, by default the caller's.
+    `module` is the globals of the code that declares it, by default the caller's. `is_borrowed` is for a
+    kernel that was written for a tuner which checks nothing.
     """
 
     def __init__(
         self,
         name: str,
-        members: Sequence[Member],
+        solvers: Sequence[Solver],
         has_rivals: bool,
         callbacks: Callbacks,
         options: Mapping[str, Any],
         module: Mapping[str, Any] | None = None,
+        is_borrowed: bool = False,
     ) -> None:
         if callbacks.tune_on_inputs and callbacks.inputs is None:
             raise Error(
@@ -99,9 +174,9 @@ class Declaration:
             if not callable(callback) and not isinstance(callback, allowed):
                 also = "True, False, a tw.Tolerance or " if role == "check" else ""
                 raise Error(f"`{role}` of {name} must be {also}a function, not {callback!r}.")
-        self.name, self.members, self.has_rivals, self.callbacks = name, members, has_rivals, callbacks
-        self.keying = members[0].keying
-        self.standard = Standard(callbacks.reference, callbacks.check)
+        self.name, self.solvers, self.has_rivals, self.callbacks = name, solvers, has_rivals, callbacks
+        self.keying = solvers[0].keying
+        self.standard = Standard(callbacks.reference, callbacks.check, is_borrowed)
         self.ledger = Ledger()
         module = module or declaring_module()
         self.module = name_of_module(module)
@@ -110,6 +185,24 @@ class Declaration:
         self._shipped = {role: path_list(own.pop(role, None) or ()) for role in ("databases", "selectors")}
         parsed(self._shipped)
         self.options = {role: value for role, value in parsed(own).items() if value is not None}
+
+    def catalog(self) -> Catalog:
+        """The databases that it draws on, under the options that hold now."""
+        return Catalog(current_options(self.options), self.shipped["databases"], self._spellings)
+
+    def split(self, config: Mapping[str, Any]) -> tuple[Solver, Config]:
+        """Whose config this is, and that solver's own part of it."""
+        own = dict(config)
+        name = own.pop(SOLVER) if self.has_rivals else self.name
+        return next(each for each in self.solvers if each.name == name), own
+
+    def require_in_key(self, names: Iterable[str]) -> None:
+        """For the names in a problem that a user wrote. One with a dot gives an array's dtype or order."""
+        for name in names:
+            if "." not in str(name) and name not in self.keying.names:
+                raise Error(
+                    f"{name!r} is not in the key of {self.name}. {did_you_mean(name, self.keying.names)}"
+                )
 
     @lazy
     def shipped(self) -> dict[str, list[Path]]:
@@ -125,19 +218,19 @@ class Declaration:
 
     @lazy
     def sensitivity(self) -> Sensitivity:
-        """Of all its members together."""
+        """What can make a config of any of its solvers go wrong."""
         alignments, extents, specialised, *flags = zip(
-            *(each.program.sensitivity for each in self.members), strict=True
+            *(each.program.sensitivity for each in self.solvers), strict=True
         )
         return Sensitivity(max(alignments), any(extents), frozenset().union(*specialised), *map(any, flags))
 
     @lazy
     def _tests(self) -> dict[str, Callable[[Any], Any]]:
-        if not any(each.outline.constraints for each in self.members):
+        if not any(each.outline.constraints for each in self.solvers):
             return {}
-        from tunewell.runtime.constraints import tests_by_argument
+        from tunewell.solvers.constraints import tests_by_argument
 
-        return tests_by_argument(each.outline for each in self.members)
+        return tests_by_argument(each.outline for each in self.solvers)
 
     @lazy
     def kinds(self) -> Kinds:
@@ -157,37 +250,37 @@ class Declaration:
         return Watch(exact, self.kinds.of, constrained.union(bucketed), sensitivity, constrained)
 
     @lazy
-    def spellings(self) -> tuple[str, ...]:
+    def _spellings(self) -> tuple[str, ...]:
         return (
             *self.keying.names,
-            *dict.fromkeys(name for each in self.members for name in each.outline.parameters),
+            *dict.fromkeys(name for each in self.solvers for name in each.outline.parameters),
         )
 
     @lazy
     def build(self) -> Build:
         if not self.has_rivals:
-            return self.members[0].program.build
-        builds = sorted((each.name, each.program.build) for each in self.members)
+            return self.solvers[0].program.build
+        builds = sorted((each.name, each.program.build) for each in self.solvers)
         return Build(
             *(digest(*(name + build[part] for name, build in builds)) for part in range(len(Build._fields)))
         )
 
     @lazy
     def space(self) -> str:
-        return digest(canonical({each.name if self.has_rivals else "": each.space for each in self.members}))
+        return digest(canonical({each.name if self.has_rivals else "": each.space for each in self.solvers}))
 
     @lazy
     def about(self) -> dict[str, Any]:
         """The build and the space in words."""
-        about = {each.name: {**each.program.about, "space": each.space} for each in self.members}
+        about = {each.name: {**each.program.about, "space": each.space} for each in self.solvers}
         return {"solvers": about} if self.has_rivals else about[self.name]
 
     @lazy
     def compiled(self) -> bool | dict[str, list[str]]:
         """What `tunewell bundle` needs to find a config's binary."""
         if not self.has_rivals:
-            return self.members[0].program.has_binaries
-        return {each.name: list(each.program.build) for each in self.members if each.program.has_binaries}
+            return self.solvers[0].program.has_binaries
+        return {each.name: list(each.program.build) for each in self.solvers if each.program.has_binaries}
 
 
 def require_name(name: object) -> str:
@@ -197,6 +290,6 @@ def require_name(name: object) -> str:
 
 
 def name_of_module(module: Mapping[str, Any]) -> str:
-    """From its globals. A script has the name that it would be imported by."""
+    """`module` is its globals. A script has the name that it would be imported by."""
     stem = os.path.splitext(os.path.basename(str(module.get("__file__") or module.get("__name__", ""))))[0]
     return str(getattr(module.get("__spec__"), "name", None) or stem)

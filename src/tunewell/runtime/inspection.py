@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunewell.backends.protocol import CompilerOutput
-from tunewell.core.errors import BuildError, Error, Starved, did_you_mean
-from tunewell.core.options import current_options
+from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import Problem, describe
-from tunewell.runtime.declaration import Declaration
 from tunewell.runtime.exact import config_of
+from tunewell.solvers.declaration import Declaration, with_tuples
 
 if TYPE_CHECKING:
     from tunewell.toolchain.assembly.output import Output
@@ -31,18 +30,16 @@ class Inspection:
 def inspect(
     declaration: Declaration, config: Mapping[str, Any], problem: Mapping[str, Any] | None
 ) -> Inspection:
-    from tunewell.catalog.layers import Catalog
     from tunewell.toolchain.assembly.hints import judge
 
-    member, own = config_of(declaration, config)
+    solver, own = config_of(declaration, config)
     actual = _actual(declaration, problem)
-    if not (program := member.program).has_binaries:
+    if not (program := solver.program).has_binaries:
         raise Error(
-            f"{member.name} is not compiled by tunewell, so it has no assembly to inspect. Only C, CUDA, HIP "
+            f"{solver.name} is not compiled by tunewell, so it has no assembly to inspect. Only C, CUDA, HIP "
             "and OpenCL sources have."
         )
-    options = current_options(declaration.options)
-    shelf = Catalog(options, declaration.shipped["databases"], declaration.spellings).shelf()
+    shelf = declaration.catalog().shelf()
     try:
         listing = program.listing(own, actual, shelf)
     except BuildError as error:
@@ -67,7 +64,7 @@ def inspect(
     verdicts = {
         name: judge(name, hint, value, output, functools.partial(otherwise, name), program.bare_texts)
         for name, value in own.items()
-        if (hint := member.outline.parameters[name].hint)
+        if (hint := solver.outline.parameters[name].hint)
     }
     return Inspection(
         output.assembly,
@@ -89,8 +86,5 @@ def _output(listing: CompilerOutput, seconds: float) -> Output:
 def _actual(declaration: Declaration, problem: Mapping[str, Any] | None) -> Problem:
     if not isinstance(problem, Mapping | None):
         raise Error(f"A problem is a dict such as {{'n': 1024}}, not {type(problem).__name__}.")
-    names = declaration.keying.names
-    for name in problem or ():
-        if "." not in str(name) and name not in names:
-            raise Error(f"{name!r} is not in the key of {declaration.name}. {did_you_mean(name, names)}")
-    return {name: tuple(each) if isinstance(each, list) else each for name, each in (problem or {}).items()}
+    declaration.require_in_key(problem or ())
+    return with_tuples(dict(problem or {}))

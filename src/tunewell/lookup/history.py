@@ -1,0 +1,112 @@
+"""What the databases hold on one problem. It is read once, so that calls in one bucket touch no file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tunewell.catalog.layers import Catalog, Layer
+from tunewell.check.harm import Harm
+from tunewell.core.call import Call
+from tunewell.core.device import label_names
+from tunewell.core.records import (
+    HARMFUL,
+    Build,
+    Config,
+    Measurement,
+    StoredDecision,
+    canonical,
+    is_check,
+    sizes_in,
+)
+from tunewell.solvers.configs import Configs, Offer
+from tunewell.solvers.declaration import Declaration
+
+_T = TypeVar("_T")
+
+
+class History:
+    """It keeps none of the call's arguments, so a kernel may keep it for later calls."""
+
+    def __init__(self, declaration: Declaration, call: Call, catalog: Catalog) -> None:
+        self.declaration, self.catalog = declaration, catalog
+        self.device, self.problem = call.place.device.key, call.problem
+        self.forget()
+
+    def forget(self) -> None:
+        """The databases may have changed."""
+        self._known: dict[object, Any] = {}
+        self.is_starved = False  # Tuning ran out of memory, so it is not tried again on every call.
+        self.guess: Offer | None = None  # What the lower rungs gave last time, if it suits the whole bucket.
+
+    def decisions(self, layer: Layer, on_any_device: bool = False) -> list[StoredDecision]:
+        """The newest first."""
+
+        def read() -> list[StoredDecision]:
+            found = layer.decisions(
+                self.declaration.name, None if on_any_device else self.device, self.problem
+            )
+            return sorted(found, key=lambda each: each.taken, reverse=True)
+
+        return self._once(("decisions", layer, on_any_device), read)
+
+    def trials(self, layer: Layer, device: str | None = None) -> list[Measurement]:
+        """The measurements of searches, under any build."""
+        name = self.declaration.name, device or self.device, self.problem
+        return self._once(
+            ("trials", layer, name[1]),
+            lambda: [each for each in layer.measurements(*name) if not is_check(each)],
+        )
+
+    def trials_of(self, build: Build) -> list[Measurement]:
+        return [each for layer in self.catalog.layers for each in self.trials(layer) if each.build == build]
+
+    def current_trials(self) -> list[Measurement]:
+        """Those of today's build, the oldest first."""
+        found = (
+            each
+            for layer in self.catalog.layers
+            for each in self.trials(layer)
+            if self._is_this_build(layer, each.build)
+        )
+        return sorted(found, key=lambda each: (each.taken, each.status != "ok"))
+
+    def rules_out(self, config: Config, configs: Configs) -> bool:
+        """Whether a search has found this stored config to be wrong, to crash or to hang on such a call."""
+        harm = self._once("harm", lambda: Harm(self.current_trials()))
+        return harm.rules_out(canonical(config), lambda: sizes_in(configs.recorded_arguments))
+
+    def reported_wrong(self) -> set[str]:
+        """What a file that gives no build says is wrong for this problem, on this device or a label of it."""
+
+        def read() -> set[str]:
+            layers = [layer for layer in self.catalog.layers if not layer.path.is_dir()]
+            return {
+                canonical(each.config)
+                for layer in layers
+                for each in layer.measurements(self.declaration.name, None, self.problem)
+                if each.status in HARMFUL and not any(each.build) and label_names(each.device, self.device)
+            }
+
+        return self._once("reported wrong", read)
+
+    def is_bundle(self, layer: Layer) -> bool:
+        return self._once(
+            ("bundle", layer), lambda: layer is not self.catalog.store and layer.bundle is not None
+        )
+
+    def is_exact(self, layer: Layer, decision: StoredDecision) -> bool:
+        is_alike = decision.space == self.declaration.space and decision.device == self.device
+        return is_alike and self._is_this_build(layer, decision.build)
+
+    def _is_this_build(self, layer: Layer, build: Build) -> bool:
+        """A bundle brings its binaries, so the compiler and the target of this machine do not count."""
+        if self.is_bundle(layer) and self.declaration.compiled:
+            return build.source == self.declaration.build.source
+        return build == self.declaration.build
+
+    def _once(self, name: object, read: Callable[[], _T]) -> _T:
+        known: dict[object, _T] = self._known  # Another thread may replace it meanwhile.
+        if name not in known:
+            known[name] = read()
+        return known[name]

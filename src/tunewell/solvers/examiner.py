@@ -1,0 +1,222 @@
+"""Builds a call's configs in parallel, and has the judge examine each on copies of the arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT
+from tunewell.catalog.layers import Catalog
+from tunewell.check.evidence import Evidence
+from tunewell.check.judge import Judge
+from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
+from tunewell.core.device import host_device
+from tunewell.core.device_lock import timing
+from tunewell.core.domain import Point
+from tunewell.core.errors import BuildError, CompileTimeout, NoCompiler, Starved, TuningError
+from tunewell.core.records import STATUSES, Measurement, canonical, describe, digest, plain, timestamp
+from tunewell.core.version import __version__
+from tunewell.measure.bench import Bench
+from tunewell.measure.executors import Candidate
+from tunewell.measure.isolation import DeviceSpoilt, Failed
+from tunewell.measure.stage import Stage
+from tunewell.solvers.configs import Configs
+from tunewell.toolchain.commands import in_parallel
+
+_MOST_COMPILERS = 32
+_MOST_PEERS = 1024  # The configs among which those with the smallest and largest tiles are sought.
+_MOST_SHIFTED_BYTES, _MOST_SHIFTED_MS = 1 << 20, 1.0
+
+
+class Examiner(contextlib.ExitStack):
+    """Raises `MemoryError` if there is no room for the copies, and `Untelling` if no check could fail.
+
+    Closing it frees the copies.
+    """
+
+    needs_device_alone = False  # A check times nothing, so others may use the device meanwhile.
+
+    def __init__(self, configs: Configs, catalog: Catalog, shipped_first: bool = False) -> None:
+        super().__init__()
+        self.configs, self.catalog, self.standard = configs, catalog, configs.declaration.standard
+        self.run = os.urandom(8).hex()  # It marks the records that were made together.
+        self.runs_in_worker = any(each.program.runs_in_worker for each in configs.calls)
+        self.has_builds = any(each.program.builds_ahead for each in configs.calls)
+        self.at_once = min(host_device().units, _MOST_COMPILERS) if self.has_builds else 1
+        self.failures: dict[Point, Failed] = {}
+        self.baseline: Point | None = None  # With no reference, the config that the others must match.
+        self.candidates: dict[Point, Candidate] = {}
+        self._unbuildable: dict[Point, Failed] = {}
+        self._passed: set[Point] = set()
+        self._shelf = catalog.shelf(shipped_first)
+        self._preparations = [
+            job for each in configs.calls for job in each.program.preparations(catalog.shelf())
+        ]
+        crashes = (
+            catalog.options.home
+            / "crashes"
+            / digest(configs.name, configs.device, *configs.declaration.build)
+        )
+        with contextlib.ExitStack() as undo:
+            self.bench = undo.enter_context(
+                Bench(configs.call, catalog.options.timeout, self.runs_in_worker, crashes)
+            )
+            self.judge = Judge(self.standard, configs.call, self.bench, self)
+            self.push(undo.pop_all())
+
+    def holding_device(self) -> contextlib.AbstractContextManager[None]:
+        return timing(self.configs.call.place.lock_name, self.needs_device_alone)
+
+    def build(self, points: Iterable[Point]) -> None:
+        points = [each for each in points if each not in self.candidates and each not in self._unbuildable]
+        if not points:
+            return
+        jobs: list[Callable[[], Any]] = [functools.partial(self._variant, point) for point in points]
+        variants: list[Any] = in_parallel([*self._preparations, *jobs], self.at_once)[
+            len(self._preparations) :
+        ]
+        self._preparations = []
+        for point, variant in zip(points, variants, strict=True):
+            if isinstance(variant, Failed):
+                self._unbuildable[point] = variant
+            else:
+                config = self.configs.domain.config(point)
+                remote = variant.remote(self.configs.calls[self.configs.solver(point)], self.catalog.shelf())
+                self.candidates[point] = Candidate(config, variant, remote, canonical(plain(config)))
+
+    def _variant(self, point: Point) -> Any:
+        try:
+            return self.configs.variant(self.configs.domain.config(point), self._shelf)
+        except NoCompiler as error:
+            return Failed("no_compiler", str(error))
+        except CompileTimeout as error:
+            return Failed("slow_compile", str(error))
+        except BuildError as error:
+            return Failed("starved" if isinstance(error, Starved) else "compile_error", str(error))
+
+    def verify(self, points: Sequence[Point]) -> None:
+        """Gives each the check that every candidate gets, unless it has passed that already."""
+        self.build(points := [point for point in points if point not in self._passed])
+        for point in points:
+            with self.holding_device():
+                self._examine(point, self.judge.look)
+
+    def confirm(self, point: Point, again: bool) -> None:
+        """Gives one that has passed the further checks that a config gets before it is used."""
+        if self.has_passed(point):
+            with self.holding_device():
+                self._examine(point, lambda candidate: self.judge.confirm(candidate, again))
+
+    def has_passed(self, point: Point) -> bool:
+        return point in self._passed
+
+    def status(self, point: Point) -> str | None:
+        """How it failed, if it has."""
+        return self.failures[point].status if point in self.failures else None
+
+    def _examine(self, point: Point, examine: Callable[[Candidate], None]) -> bool:
+        """Whether it passes."""
+        try:
+            if point in self._unbuildable:
+                raise self._unbuildable[point]
+            examine(self.candidates[point])
+            self._passed.add(point)
+            self.failures.pop(point, None)
+        except Failed as failure:
+            self.fail(point, failure)
+        self._follow_baseline()
+        return self.has_passed(point)
+
+    def _follow_baseline(self) -> None:
+        """When a config does more of the work than the baseline, all that matched the baseline are out."""
+        trusted, earlier = self.judge.trusted, self.baseline
+        if trusted is None or (earlier is not None and self.candidates[earlier] is trusted):
+            return
+        self.baseline = next(point for point, each in self.candidates.items() if each is trusted)
+        if earlier is not None:
+            reason = f"it leaves unwritten what {describe(trusted.config)} writes"
+            for point in sorted({earlier, *self._passed} - {self.baseline}):
+                self.fail(point, Failed("wrong_result", reason))
+
+    def fail(self, point: Point, failure: Failed) -> None:
+        failure.reason = failure.reason.encode("utf-8", "replace").decode()  # A store takes only valid text.
+        self._passed.discard(point)
+        self.failures[point] = failure
+        self._record_failure(point, failure)
+        if isinstance(failure, DeviceSpoilt):
+            raise TuningError(
+                f"With {describe(self.configs.domain.config(point))}, {self.configs} left the GPU unusable "
+                f"in this process: {failure.reason}. Check its bounds. That config is recorded as a crash, "
+                "and a new process goes on without it."
+            ) from failure
+
+    def _record_failure(self, point: Point, failure: Failed) -> None:
+        """A check is stored by whoever asked for it, unless it ends in an error."""
+        if isinstance(failure, DeviceSpoilt):
+            self.catalog.store.add([self.measurement(point, failure.status, reason=failure.reason)])
+
+    def measurement(
+        self,
+        point: Point,
+        status: str,
+        time_ms: float | None = None,
+        spread_ms: float | None = None,
+        **notes: Any,
+    ) -> Measurement:
+        configs, standard = self.configs, self.standard
+        notes = {"checked": standard.against, "standard": standard.digest, "tunewell": __version__, **notes}
+        subject = configs.name, configs.device, configs.declaration.build, configs.call.problem
+        outcome = configs.stored(point), status, time_ms, spread_ms
+        return Measurement(*subject, *outcome, configs.recorded_arguments, self.run, timestamp(), notes)
+
+    def evidence(self, point: Point) -> Evidence:
+        """What a config that has been confirmed, or has failed, showed."""
+        configs, candidate, solver = self.configs, self.candidates[point], self.configs.solver(point)
+        scope, sizes = configs.scope(solver, candidate.variant), configs.sizes_to_check(solver)
+        if not self.has_passed(point):
+            return Evidence(configs.stored(point), scope, sizes, False, timestamp(), [])
+        configs.declaration.ledger.run_here.add((candidate.text, scope))
+        # NumPy aligns arrays by chance. Where it is cheap, all those chances are covered at once.
+        is_small = sum(each.data.nbytes for each in self.bench.stage.arrays) <= _MOST_SHIFTED_BYTES
+        if candidate.remote and is_small and self.bench.pace_of(candidate) <= _MOST_SHIFTED_MS:
+            sizes = self._at_other_alignments(candidate, sizes, solver.program.sensitivity.alignment)
+        return Evidence(configs.stored(point), scope, sizes, True, timestamp(), self.judge.conditions)
+
+    def _at_other_alignments(self, candidate: Candidate, sizes: Sizes, widest: int) -> Sizes:
+        """`sizes`, with each ordinary alignment at which the candidate passes too."""
+        stage, tiles = self.bench.stage, own_tiles(candidate.config)
+        assert isinstance(stage, Stage)
+        addresses = {name: array.address for name, array in self.configs.call.arrays.items() if array.size}
+        for wanted in ordinary_placements(list(addresses), widest):
+            # An array that is less aligned than NumPy's keeps its odd offset.
+            shifts = {
+                name: (wanted[name] - at + at % ORDINARY_ALIGNMENT) % widest for name, at in addresses.items()
+            }
+            self.bench.reset(None, shifts)
+            more = alignments_of({name: stage.place(name)[1] for name in addresses}, widest)
+            known = {name: sizes.get(name, []) for name in more}
+            if not facts_of(more, tiles) <= facts_of(known, tiles):
+                with self.holding_device():
+                    sizes = merged(sizes, more) if self.judge.passes_shifted(candidate, shifts) else sizes
+        return sizes
+
+    # The judge's `Peers`.
+
+    def default(self) -> Candidate | None:
+        return next(self._built([self.configs.default]), None)
+
+    def extremes(self) -> Iterator[Candidate]:
+        domain = self.configs.domain
+        points = domain.listing(_MOST_PEERS) or domain.sample(_MOST_PEERS, random.Random(0))
+        usable = [each for each in points if self.status(each) not in STATUSES]
+        usable.sort(key=lambda point: math.prod(own_tiles(domain.config(point))))
+        return self._built(list(dict.fromkeys(usable[:1] + usable[-1:])))
+
+    def _built(self, points: Sequence[Point]) -> Iterator[Candidate]:
+        self.build(points)
+        return (self.candidates[each] for each in points if each in self.candidates)

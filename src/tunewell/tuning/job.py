@@ -1,0 +1,241 @@
+"""One search. A call runs it at once; a cluster makes it again from its trials for each share of the work."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tunewell.catalog.layers import Catalog
+from tunewell.check.cases import Untelling
+from tunewell.check.evidence import Evidence
+from tunewell.core.device_lock import work_clock
+from tunewell.core.domain import SOLVER, Point
+from tunewell.core.records import Config, Measurement, StoredDecision, canonical, latest, sizes_in, timestamp
+from tunewell.core.state import counted
+from tunewell.core.version import __version__
+from tunewell.lookup.resolver import Plan
+from tunewell.solvers.configs import Configs
+from tunewell.solvers.declaration import as_stored
+from tunewell.strategy.choose import strategy_for
+from tunewell.strategy.exhaustive import Exhaustive
+from tunewell.tuning import diagnosis
+from tunewell.tuning.finals import Finals
+from tunewell.tuning.limit import Limit
+from tunewell.tuning.progress import Progress
+from tunewell.tuning.trials import Trials
+
+_SHARE_BEFORE_FINALS = 0.85  # of `seconds`
+_BATCHES_AT_ONCE = 8  # Where no result steers the next trial, long batches keep every core compiling.
+_MOST_REJECTED = 256
+_MOST_RUNNERS_UP = 32
+
+
+class Outcome(NamedTuple):
+    standing: (
+        StoredDecision  # The one that the store now has, which another process may have published first.
+    )
+    decision: StoredDecision  # The search's own.
+    measured: list[Measurement]  # The last word on each config. A reason here may quote the caller's data.
+
+
+class Job(contextlib.ExitStack):
+    """`ask` for configs, `measure` them or `tell` what was measured elsewhere, and `finish`.
+
+    Raises `MemoryError` if the copies do not fit, and `Untelling` if no config could fail a check.
+    """
+
+    def __init__(self, configs: Configs, plan: Plan, catalog: Catalog) -> None:
+        super().__init__()
+        self._configs, self._plan, self._catalog, options = configs, plan, catalog, catalog.options
+        self._seconds, self._stopped = options.seconds or math.inf, ""
+        suggested = self.points(plan.suggested)
+        # The default comes early, since it is the baseline and the measure of the gain.
+        first = [*suggested[:1], *configs.defaults, *suggested[1:]]
+        with contextlib.ExitStack() as undo:
+            self.trials = undo.enter_context(Trials(configs, catalog))
+            self._progress = undo.enter_context(Progress(configs, options))
+            self._elapsed = undo.enter_context(work_clock())
+            self.trials.bench.seconds_left = lambda: self._seconds - self._elapsed()
+            self._limit = Limit(configs, catalog)
+            self._strategy = strategy_for(
+                configs.domain, budget=options.budget, seed=options.seed, priors=plan.priors, first=first
+            )
+            self.tell(plan.earlier)
+            self.push(undo.pop_all())
+        self._has_resumed = bool(self.trials.results)
+
+    def run(self) -> Outcome:
+        """The whole search, here and now."""
+        is_blind = self.is_exhaustive and self._seconds == math.inf and self.trials.has_builds
+        while batch := self.ask(self.trials.at_once * (_BATCHES_AT_ONCE if is_blind else 1)):
+            self.measure(batch)
+        return self.finish()
+
+    @property
+    def is_exhaustive(self) -> bool:
+        """Whether no result changes what is tried next."""
+        return isinstance(self._strategy, Exhaustive)
+
+    def points(self, configs: Sequence[Config]) -> list[Point]:
+        """Those of some stored configs that are valid for this call."""
+        return [point for each in configs if (point := self._configs.domain.valid_point(each)) is not None]
+
+    def ask(self, count: int) -> list[Point]:
+        """Up to `count` configs to try next, and none once the search is ready to `finish`."""
+        if self._should_stop():
+            return []
+        if not (batch := self._strategy.ask(count)):
+            self._stopped = self._strategy.stopped or ""
+        return batch
+
+    def tell(self, measurements: Sequence[Measurement]) -> None:
+        """Takes in the trials of other processes, where they had the same arguments and the same check."""
+        domain, sizes = self._configs.domain, sizes_in(self._configs.recorded_arguments)
+        usable = {
+            point: each
+            for each in latest(measurements)
+            if (each.notes.get("standard"), sizes_in(each.arguments)) == (self.trials.standard.digest, sizes)
+            and (each.time_ms or each.status != "ok")
+            and (point := domain.valid_point(each.config)) is not None
+        }
+        # If nothing worked then, the check or the machine may have been mended since. But a crash on a GPU
+        # ends the search of a kernel that runs in the caller, which must get past it.
+        is_fragile = not self.trials.runs_in_worker and self._configs.call.place.device.runtime != "cpu"
+        if self.trials.least_ms or any(
+            each.time_ms or (is_fragile and each.status == "crash") for each in usable.values()
+        ):
+            for point, each in usable.items():
+                twin = domain.point(each.notes["same_as"]) if each.notes.get("same_as") else None
+                self.trials.adopt(point, each, twin if twin in usable else None)
+                self._strategy.tell(point, each.time_ms)
+
+    def pass_over(self, points: Sequence[Point]) -> None:
+        """Those of them with no result are not proposed again."""
+        for point in set(points) - self.trials.results.keys():
+            self._strategy.tell(point, None)
+
+    def measure(self, batch: Sequence[Point]) -> None:
+        """Builds these configs, then checks and times each, until the search has a reason to stop."""
+        trials, default = self.trials, self._configs.default
+        self._progress.update("compiling" if trials.has_builds else "timing", trials)
+        trials.build(batch)
+        if trials.judge.needs_baseline and default in batch:
+            batch = sorted(batch, key=lambda point: point != default)
+        else:
+            self._set_baseline()
+        with trials.holding_device():
+            for point in batch:
+                trials.attempt(point)
+                if result := trials.results.get(point):
+                    self._strategy.tell(point, result.time_ms)
+                diagnosis.require_progress(trials)
+                self._progress.update("timing", trials)
+                if self._should_stop():
+                    break
+        if trials.runs_in_worker:
+            trials.save()
+        if not self.is_exhaustive:
+            self._limit.measure_if_worthwhile(self._elapsed())
+
+    def finish(self) -> Outcome:
+        """Runs the finals, and publishes the winner."""
+        trials, store = self.trials, self._catalog.store
+        self._set_baseline()
+        diagnosis.require_agreement(trials)
+        self._progress.update("finals", trials)
+        if (won := Finals(trials, self._elapsed, self._seconds).winner()) is None:
+            diagnosis.require_agreement(trials)  # Its results may differ from one run to the next.
+            raise diagnosis.nothing_worked(trials)
+        trials.uphold_disagreements()
+        decision = self._decision(*won)
+        diagnosis.warn_of_left_out(trials)
+        diagnosis.warn_of_idle_hints(trials)
+        trials.save()
+        # A config that lacked memory gets one more chance, in the next process.
+        is_cut_short = any(each.status == "starved" for each in trials.failures.values())
+        if is_cut_short and not (self._has_resumed or self._plan.replaces):
+            standing = store.hold(decision)
+        else:
+            standing = store.publish(decision, supersede=self._plan.replaces)
+        self._progress.finish(decision)
+        measured = [
+            each
+            if each.status == "ok"
+            else each._replace(notes={**each.notes, "reason": trials.detail(point)})
+            for point, each in trials.results.items()
+        ]
+        return Outcome(standing, decision, measured)
+
+    def _set_baseline(self) -> None:
+        """With no reference, the others are compared with the default, so it must run first."""
+        if self.trials.judge.needs_baseline and self._configs.default not in self.trials.failures:
+            self.trials.verify([self._configs.default])
+
+    def _should_stop(self) -> bool:
+        if not self._stopped and self.trials.least_ms:
+            if self._elapsed() > _SHARE_BEFORE_FINALS * self._seconds:
+                self._stopped = f"reached the limit of {self._seconds:g} s"
+            elif self._catalog.options.budget != "all" and self._limit.is_reached(
+                self.trials.least_ms.values()
+            ):
+                self._stopped = "came within noise of the device's limit"
+        return bool(self._stopped)
+
+    def _decision(self, winner: Point, evidence: Evidence) -> StoredDecision:
+        configs, trials, declaration = self._configs, self.trials, self._configs.declaration
+        trials.build([winner])  # A twin from an earlier process may not be built yet.
+        config, actual, default = (
+            configs.stored(winner),
+            as_stored(configs.call.actual),
+            trials.results.get(configs.default),
+        )
+        rejected = [
+            each.config
+            for _, each in sorted(trials.results.items())
+            if each.status in ("wrong_result", "crash")
+        ]
+        optional = {
+            "actual": actual != configs.call.problem
+            and {name: actual[name] for name in declaration.keying.buckets},
+            "runners_up": self._runners_up(winner),
+            "binary": winner in trials.candidates and trials.candidates[winner].variant.binary,
+            "compiled": declaration.compiled,
+            "default": default and default.time_ms and {"config": default.config, "time_ms": default.time_ms},
+            "rejected": rejected[:_MOST_REJECTED],
+        }
+        notes = {
+            "about": declaration.about,
+            "checked": declaration.standard.against,
+            "stopped": self._stopped,
+            "tried": len(trials.results),
+            "tunewell": __version__,
+            **self._limit.notes(),
+            **{name: note for name, note in optional.items() if note},
+            # The config that was checked may be a twin, which has the same binary.
+            "evidence": [evidence._replace(config=config).as_note(config)],
+        }
+        subject = configs.name, configs.device, declaration.build, declaration.space, configs.call.problem
+        return StoredDecision(
+            *subject, config, trials.results[winner].time_ms, trials.run, timestamp(), notes
+        )
+
+    def _runners_up(self, winner: Point) -> list[dict[str, Any]]:
+        """Where constraints read the arguments: the fastest config for each choice of what they constrain."""
+        configs, results = self._configs, self.trials.results
+        if not configs.depends_on_arguments:
+            return []
+        fastest: dict[str, Measurement] = {}
+        for point in sorted(results, key=lambda point: (point != winner, results[point].time_ms or math.inf)):
+            if (each := results[point]).time_ms:
+                constrained = {SOLVER, *configs.solver(point).outline.constrained_by(configs.call.named)}
+                fastest.setdefault(canonical({name: each.config.get(name) for name in constrained}), each)
+        others = list(fastest.values())[1 : 1 + _MOST_RUNNERS_UP]
+        return [{"config": each.config, "time_ms": each.time_ms} for each in others]
+
+
+def search(configs: Configs, plan: Plan, catalog: Catalog) -> Outcome:
+    """A call on which no config could fail a check counts as no search."""
+    with counted("searches", unless=Untelling), Job(configs, plan, catalog) as job:
+        return job.run()
