@@ -22,10 +22,12 @@ nvrtc-13.0 := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
 demo: bytecode
 	$(BIN)/python -m tunewell demo
 
-# Some tests rank kernels by real time, which the tests beside them can upset. So a failure is run again alone.
+# Files start in their own order, which puts the longest, tests/autotune, first.
+# The few tests that depend on real time run last, with nothing beside them.
 test: .venv/dev others bytecode
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
-		|| $(BIN)/python -m pytest --last-failed --last-failed-no-failures none
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		-m "not real_time"
+	$(BIN)/python -m pytest -m real_time
 
 lint: .venv/dev
 	$(BIN)/python -m ruff check

@@ -1,8 +1,11 @@
 import os
 import shutil
+import tempfile
 
+import fake_clock
 import pytest
 from projects import Project
+from tools import need
 
 import tunewell as tw
 from tunewell.backends.c.support import SUPPORT_FILES, support_binary
@@ -10,6 +13,24 @@ from tunewell.core import errors
 from tunewell.core.options import Options
 from tunewell.toolchain.binaries import BinaryCache, Shelf
 from tunewell.toolchain.compiler import find_compiler
+
+
+def pytest_configure(config):
+    """Gives the fake clock to this process and to those that it starts."""
+    folders = [os.path.dirname(fake_clock.__file__), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    if "REAL_CLOCK" not in os.environ:
+        locks = tempfile.TemporaryDirectory(prefix="tunewell-locks-")
+        config.add_cleanup(locks.cleanup)
+        os.environ["DEVICE_LOCK_FOLDER"] = locks.name
+    fake_clock.install()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before the fixtures, which may use the tool.
+def pytest_runtest_setup(item):
+    __tracebackhide__ = True
+    for marker in item.iter_markers("needs"):
+        need(*marker.args)
 
 
 @pytest.fixture(autouse=True)
@@ -57,15 +78,6 @@ def spent():
 
 
 @pytest.fixture
-def spend(monkeypatch):
-    """Fakes the clock that Python candidates are timed by. A candidate calls this with its milliseconds."""
-    monkeypatch.setattr(
-        "tunewell.measure.executors.clock", lambda: float(os.environ.get("FAKE_NANOSECONDS", 0))
-    )
-    monkeypatch.setenv("FAKE_NANOSECONDS", "0")
-    return _spend
-
-
-def _spend(milliseconds):
-    # In a closure or a global, the time would be part of the kernel's digest.
-    os.environ["FAKE_NANOSECONDS"] = str(float(os.environ["FAKE_NANOSECONDS"]) + 1e6 * milliseconds)
+def real_clock(monkeypatch):
+    """Kernels take their real time. A test whose outcome then depends on that is marked `real_time` too."""
+    monkeypatch.setenv("REAL_CLOCK", "1")

@@ -11,6 +11,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+from fake_clock import TAKES, spend
 
 import tunewell as tw
 
@@ -23,12 +24,12 @@ void saxpy(long n, float a, const float *x, float *y) {
 }
 """
 # It returns its answer from a header, and DELAY=0 is by far the fastest.
-ANSWER = """
+ANSWER = f"""{TAKES.strip()}
 #include "outer.h"
-int answer(long n) {
-    for (volatile int i = 0; i < DELAY * 20000; i++) {}
+int answer(long n) {{
+    takes(0.01 + DELAY * 0.1);
     return VALUE;
-}
+}}
 """
 KERNELS = """
 import tunewell as tw
@@ -118,6 +119,8 @@ class Project(contextlib.ExitStack):
             | {"PYTHONDONTWRITEBYTECODE": "1"}
             | {name: str(each) for name, each in environment.items()}
         )
+        if "PYTHONPATH" in environment:  # It adds to the tests' own, which brings the fake clock.
+            settings["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         process = subprocess.Popen(
             [sys.executable, *map(str, words)],
             cwd=self.folder,
@@ -149,12 +152,6 @@ def ones(n=64, dtype=np.float32):
     return np.ones(n, dtype)
 
 
-def spin(milliseconds):
-    end = time.perf_counter() + milliseconds / 1e3
-    while time.perf_counter() < end:
-        pass
-
-
 def saxpy(source=SAXPY, blocks=(16, 64), **keywords):
     keywords = {"key": ["n"], "reference": lambda n, a, x, y: {"y": a * x + y}, **keywords}
     source = tw.C(source) if isinstance(source, str) else source
@@ -164,7 +161,7 @@ def saxpy(source=SAXPY, blocks=(16, 64), **keywords):
 
 
 def paced(n, *, COST):
-    spin(COST / 10)
+    spend(COST / 10 or 0.001)
     return n
 
 

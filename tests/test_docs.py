@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from tools import need
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+# What an example may contain, and the tool that it then needs.
+TOOLS = {"tw.OpenCL(": "pocl", "tw.HIP(": "clang-22", "template <typename": "g++"}
 RUNNER = r"""
     import pathlib, re, subprocess
     scope = {"__name__": "__main__"}
@@ -27,6 +30,8 @@ RUNNER = r"""
     "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_examples_run(page, project):
+    code = "".join(page.read_text().split("```")[1::2])
+    need(*(tool for words, tool in TOOLS.items() if words in code))
     ran = project.python(RUNNER, page, PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     assert ran.status == 0, ran.out + ran.err
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tools import need
 
 HERE = Path(__file__).parent
 INSTALLED = importlib.metadata.version("triton")[:3]
@@ -19,8 +20,9 @@ def test_suite(suite, version, tmp_path_factory):
     settings = os.environ | {"AUTOTUNE_SUITE": suite, "AUTOTUNE_VERSION": version}
     settings["TRITON_INTERPRET"] = str(int(suite == "launched"))
     settings["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
-    if linker := shutil.which("ld.lld-22"):  # For AMD's GPUs, Triton 3.4 brings none.
-        settings["TRITON_HIP_LLD_PATH"] = linker
+    if (suite, version) == ("compiled", "3.4"):  # It brings no linker for AMD's GPUs.
+        need("clang-22")
+        settings["TRITON_HIP_LLD_PATH"] = shutil.which("ld.lld-22")
     if version != INSTALLED:
         assert (other := Path(sys.prefix) / f"triton-{version}").is_dir(), "run the tests with `make test`"
         if not (other / "triton").is_dir():

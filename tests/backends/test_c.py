@@ -1,5 +1,4 @@
 import array
-import shutil
 import subprocess
 
 import numpy as np
@@ -109,6 +108,7 @@ def test_each_scalar_type_comes_back_as_it_went_in(kind, value, too_much):
             kernel(too_much)
 
 
+@pytest.mark.needs("g++")
 def test_a_template_with_a_parameter_and_a_deduced_type():
     text = """
     #include <algorithm>
@@ -164,7 +164,7 @@ def test_structs_rows_and_void_pointers():
     assert kernel(1, np.array([0, 2j], "c8"), np.eye(2, dtype="f4"), b"\x04") == 7
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("compiler", ["gcc", pytest.param("clang", marks=pytest.mark.needs("clang"))])
 def test_hints_are_macros_and_reach_the_binary(compiler, spent):
     text = """
     static HELPER float twice(float v) { return 2 * v; }
@@ -205,8 +205,8 @@ def test_openmp_after_the_caller_has_used_pytorch_s_threads():
     assert (y == 3).all()
 
 
+@pytest.mark.needs("ccache")
 def test_ccache(monkeypatch, tmp_path, spent):
-    assert shutil.which("ccache"), "install ccache to run this test"
     monkeypatch.setenv("CC", "ccache gcc")
     monkeypatch.setenv("CCACHE_DIR", str(tmp_path))
     saxpy()(8, 2.0, ones(8), y := ones(8))
@@ -281,6 +281,7 @@ def test_a_faulty_declaration_says_what_to_do(source, words):
         ),
     ],
 )
+@pytest.mark.needs("g++")
 def test_entries_in_cpp(text, entry):
     assert tw.Kernel("k", tw.C(text, entry=entry), space=tw.Space({"BLOCK": [4]}))(ones(1)) == 5
 
@@ -340,6 +341,7 @@ def test_a_parameter_that_a_template_hides_is_refused(rest, line):
             tw.Kernel("f", source, space=tw.Space(space))()
 
 
+@pytest.mark.needs("g++")
 def test_a_parameter_may_be_used_throughout_the_templates_that_declare_it():
     text = """
     #define TWICE (2 * V)

@@ -6,6 +6,7 @@ import fake_gpu
 import numpy as np
 import pytest
 from projects import ones, statuses
+from tools import need
 
 import tunewell as tw
 
@@ -45,6 +46,7 @@ SOURCES = {
     "cuda": lambda: tw.CUDA(fake_gpu.runnable(CUDA), **LAUNCH),
     "hip": lambda: tw.HIP(fake_gpu.runnable(CUDA), **LAUNCH),
 }
+TOOLS = {"clang": ["clang"], "c++": ["g++"], "opencl": ["pocl"], "hip": ["clang-22"]}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,7 @@ def _compile_once(primed, home, _binaries):
 
 @pytest.fixture(params=SOURCES)
 def add(request, monkeypatch):
+    need(*TOOLS.get(request.param, []))
     if request.param in fake_gpu.LIBRARIES:
         fake_gpu.install(monkeypatch)
 
@@ -79,6 +82,12 @@ def test_f15_each_call_has_the_effect_of_one_run_cold_or_warm(add, spent):
         assert kernel(64, ones(), y) is None
         np.testing.assert_allclose(y, 1 + calls, rtol=1e-5)
     assert (spent("searches"), spent("trials")) == (1, 2)
+
+
+@pytest.mark.usefixtures("real_clock")
+def test_the_real_clock_gives_each_config_a_time(add):
+    times = [each.time_ms for each in add().tune(64, ones(), ones()).measurements]
+    assert len(times) == 2 and all(0 < each < 60_000 for each in times)
 
 
 def test_resolve_and_tune_leave_the_arguments_alone_and_run_does_not_tune(add, spent):

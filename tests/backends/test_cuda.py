@@ -3,7 +3,6 @@
 import collections
 import ctypes.util
 import os
-import shutil
 import types
 
 import numpy as np
@@ -81,7 +80,7 @@ class TestCuda(FakeSuite):
             assert f" stream={0 if stream in (None, 1) else stream} " in "".join(done())
         np.testing.assert_array_equal(array.get(), 2**6)
 
-    @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+    @pytest.mark.needs("nvcc")
     def test_nvcc_never_gets_nvrtc_s_cubin(self, gpu, spent):
         y = ones(100)
         for compiler, compiles in (None, 1), ("nvcc", 1), (None, 0), ("nvcc", 0):

@@ -11,6 +11,8 @@ from fake_gpu.suite import SERVED
 
 import tunewell as tw
 
+pytestmark = pytest.mark.needs("clang-22")
+
 
 class TestHip(FakeSuite):
     runtime, device_key, other_arch = "hip", "hip-fake_mi300x-gfx942_sramecc_on_xnack_off-192GiB-4u", "gfx90a"

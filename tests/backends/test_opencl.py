@@ -18,6 +18,8 @@ from tunewell.core import children
 from tunewell.measure import isolation
 from tunewell.toolchain.binaries import BinaryCache, Shelf
 
+pytestmark = pytest.mark.needs("pocl")
+
 SAXPY = """
 __kernel void saxpy(int n, float a, __global const float *x, __global float *y) {
     for (int i = get_global_id(0); i < n; i += get_global_size(0)) y[i] += a * x[i];
@@ -72,6 +74,7 @@ def saxpy(groups=(1, 2), source=SAXPY, launch=(), **keywords):
     return tw.Kernel("saxpy", tw.OpenCL(source, **launch), space=tw.Space({"GROUPS": groups}), **keywords)
 
 
+@pytest.mark.usefixtures("real_clock")
 def test_configs_that_differ_in_their_launch_share_a_binary_but_not_a_time(spent):
     kernel = saxpy([1, 2, 3])
     decision = kernel.resolve(64, 2.0, ones(), ones())
@@ -229,6 +232,7 @@ def test_wrong_arguments_are_refused_on_the_warm_path_too(queue):
     assert (y.get()[:64] == 7).all()
 
 
+@pytest.mark.real_time
 def test_f27_f28_a_bad_candidate_is_only_a_status_and_one_over_the_limits_never_runs():
     source = tw.OpenCL(
         FAULTY, grid=lambda p: p["GROUPS"], block=1, shared=lambda p: 4 << 30 * (p["GROUPS"] > 5)

@@ -2,7 +2,6 @@ import ctypes
 import json
 import math
 import os
-import shutil
 import subprocess
 
 import numpy as np
@@ -14,10 +13,8 @@ from tunewell.core.errors import Error
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
-@pytest.fixture(scope="module", params=["gcc", "clang"])
+@pytest.fixture(scope="module", params=["gcc", pytest.param("clang", marks=pytest.mark.needs("clang"))])
 def library(request, tmp_path_factory):
-    if not shutil.which(request.param):
-        pytest.skip(f"{request.param} is not installed")
     path = tmp_path_factory.mktemp("probes") / "probes.so"
     flags = ["-O3", "-march=native", "-shared", "-fPIC", *probes.FLAGS, "-Wall", "-Wextra", "-Werror"]
     subprocess.run([request.param, *flags, probes.SOURCE, "-o", path], check=True)

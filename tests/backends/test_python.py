@@ -8,7 +8,8 @@ import types
 import numpy as np
 import pytest
 import torch
-from projects import ones, spin, statuses
+from fake_clock import spend
+from projects import ones, statuses
 
 import tunewell as tw
 
@@ -21,7 +22,7 @@ def kernel(function, outputs=None, space=TWO, **keywords):
 
 def test_f9_each_dtype_and_layout_gets_its_own_winner():
     def function(x, *, MODE):
-        spin(0.1 if 2 * (x.dtype == np.float64) + x.flags.f_contiguous == MODE else 0.6)
+        spend(0.1 if 2 * (x.dtype == np.float64) + x.flags.f_contiguous == MODE else 0.6)
         return MODE
 
     for key in ["x"], []:

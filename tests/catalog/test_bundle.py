@@ -181,11 +181,21 @@ def test_a_bundle_of_version_1_opens_whole():
     assert [each.image[:4] for each in bundle.binaries()] == [b"\x7fELF"] * 4
 
 
+ANSWER_OF_VERSION_1 = """
+#include "outer.h"
+int answer(long n) {
+    for (volatile int i = 0; i < DELAY * 20000; i++) {}
+    return VALUE;
+}
+"""
+
+
 def test_the_digests_that_version_1_stored_are_still_those_of_the_same_kernel(project):
     """Or every decision that users have shipped would stop being exact."""
     [decision] = Bundle(FILES / "version1.zip").decisions()
     code = "from kernels import answer; say([answer._declaration.build.source, answer._declaration.space])"
-    assert project.with_answer().python(code)["value"] == [decision.build.source, decision.space]
+    project.with_answer().write("answer.c", ANSWER_OF_VERSION_1)
+    assert project.python(code)["value"] == [decision.build.source, decision.space]
 
 
 def test_a_miss_of_version_1_reads_the_same_however_the_log_was_kept(tmp_path):
@@ -229,6 +239,7 @@ def test_f26_a_bucket_s_runners_up_travel_with_its_decision(project):
     assert ran["value"][1] == [["stored", 0], ["stored", 1]]
 
 
+@pytest.mark.needs("clang")
 def test_a_guess_takes_a_bundled_binary_and_a_decision_without_one_holds_only_for_its_compiler(bundled):
     broken = DEPLOYED | {"CC": "/bin/false", "TMPDIR": "/tmp"}
     assert bundled.python(SERVE, 5, TUNEWELL_MODE="serve", **broken)["value"][:2] == [[42], [["nearest", 0]]]

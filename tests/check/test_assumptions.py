@@ -1,10 +1,10 @@
 """Seeded data must not break a right kernel, and a pass must not outlive the data that it rests on."""
 
 import functools
-import time
 
 import numpy as np
 import pytest
+from fake_clock import TAKES, spend
 from projects import statuses
 
 import tunewell as tw
@@ -24,7 +24,7 @@ def integers(n, value):
 
 def in_c(head, body, **keywords):
     """FAST=0 is by far the slower."""
-    text = f"{head} {{ for (volatile int s = 0; s < 20000 * !FAST; s++); {body} }}"
+    text = f"{TAKES}{head} {{ takes(FAST ? 0.01 : 1); {body} }}"
     return tw.Kernel("f", tw.C(text), space=TWO_WAYS, **{"key": ["n"], **keywords})
 
 
@@ -35,7 +35,7 @@ def both_pass(function, *args, **keywords):
 
 def test_positive_data_keeps_its_order_and_gains_no_ties():
     def bins(edges, x, *, FAST):
-        time.sleep(0.001 * (not FAST))
+        spend(0.1 if FAST else 2)
         found = np.searchsorted(edges, x[:50]) if FAST else (edges < x[:50, None]).sum(1)
         return found, np.argsort(x, kind="quicksort" if FAST else "stable")
 
@@ -45,7 +45,7 @@ def test_positive_data_keeps_its_order_and_gains_no_ties():
 
 def test_a_mask_stays_a_mask():
     def masked(x, mask, *, FAST):
-        time.sleep(0.001 * (not FAST))
+        spend(0.1 if FAST else 2)
         return x * mask if FAST else np.where(mask != 0, x, 0)
 
     assert both_pass(masked, varied(64), (varied(65)[:64] > 0).astype(np.float32))
@@ -60,8 +60,10 @@ def test_a_kernel_that_is_meant_for_a_pattern_tunes_on_it():
 
 
 @pytest.mark.parametrize("is_in_reference", [False, True])
+@pytest.mark.real_time
 def test_a_loop_that_never_ends_on_seeded_data_is_cut_off(is_in_reference, monkeypatch):
     def root(x, *, FAST=0):
+        spend(1)
         while x.min() < 0:
             pass
         return np.sqrt(x)
@@ -170,7 +172,7 @@ def test_arrays_out_of_step_are_a_kind_of_their_own():
 
 def test_two_views_of_one_array_are_one_array():
     def square_and_add(x, y, *, FAST):
-        time.sleep(0.001 * (not FAST))
+        spend(0.1 if FAST else 2)
         kept = x if FAST else x.copy()
         np.multiply(x, x, out=y)
         y += kept
@@ -233,6 +235,7 @@ def test_a_new_mix_of_checked_kinds_needs_no_lookup(monkeypatch):
 @pytest.mark.parametrize("factor, status", [(1, "ok"), (1.01, "wrong_result")])
 def test_a_long_sum_of_equal_terms_may_drift_but_not_be_wrong(factor, status):
     def total(x, *, FAST):
+        spend(0.1 if FAST else 2)
         return x.sum() * np.float32(factor) if FAST else np.cumsum(x)[-1]
 
     decision = tw.Kernel("f", tw.Python(total), space=TWO_WAYS).resolve(np.full(500_000, 0.1, np.float32))

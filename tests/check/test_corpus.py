@@ -13,6 +13,8 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "checking.py"
 
 # No step shares a factor with the number of openings, so each sample goes through them in turn.
 @pytest.mark.parametrize(("backend", "step"), [("C", 41), ("Python", 17), ("Triton", 18)])
+@pytest.mark.real_time
+@pytest.mark.usefixtures("real_clock")
 def test_every_seeded_bug_is_caught_and_no_right_config_is_refused(backend, step):
     for module in {"C": [], "Python": ["torch"], "Triton": ["torch", "triton"]}[backend]:
         if importlib.util.find_spec(module) is None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from fake_clock import TAKES, spend
 from projects import statuses
 
 import tunewell as tw
@@ -14,19 +15,19 @@ pytestmark = pytest.mark.usefixtures("primed")
 SCALE = """
 void scale(long n, const float *x, float *y) {
     for (long i = 0; i < n - (BUG == 1); i++) y[i] = (BUG == 3 ? y[i] : 0) + 2 * x[BUG == 2 ? n - 1 - i : i];
-    for (volatile int s = 0; s < 20000 * !BUG; s++) {}
+    takes(BUG ? 0.01 : 1);
 }
 """
 GATHER = """
 void gather(long n, const int *at, const float *x, float *y) {
     for (long i = 0; i < n; i++) y[i] = x[at[BUG ? 0 : i]];
-    for (volatile int s = 0; s < 20000 * !BUG; s++) {}
+    takes(BUG ? 0.01 : 1);
 }
 """
 DOUBLE = """
 void twice(long n, const int *x, int *y) {
     for (long i = 0; i < n - BUG; i++) y[i] = 2 * x[i];
-    for (volatile int s = 0; s < 20000 * !BUG; s++) {}
+    takes(BUG ? 0.01 : 1);
 }
 """
 
@@ -37,7 +38,7 @@ def varied(n=40):
 
 def scaler(reference=True, bugs=(0, 1, 2, 3)):
     right = (lambda n, x, y: {"y": 2 * x}) if reference else None
-    return tw.Kernel("scale", tw.C(SCALE), space=tw.Space({"BUG": bugs}), key=["n"], reference=right)
+    return tw.Kernel("scale", tw.C(TAKES + SCALE), space=tw.Space({"BUG": bugs}), key=["n"], reference=right)
 
 
 @pytest.mark.parametrize("fill", [0, 1, np.nan, np.inf])
@@ -62,7 +63,7 @@ def test_an_accumulator_that_the_default_needs_cleared_too_may_stay_cleared():
     assert set(statuses(kernel.resolve(40, varied(), np.zeros(2, np.float32)), "B").values()) == {"ok"}
 
 
-def test_one_nan_in_a_sum_hides_no_fault(spend):
+def test_one_nan_in_a_sum_hides_no_fault():
     def total(x, *, SKIP):
         spend(2 - SKIP)
         return x[SKIP:].sum()
@@ -74,7 +75,7 @@ def test_one_nan_in_a_sum_hides_no_fault(spend):
 
 
 @pytest.mark.parametrize("library", [np, torch])
-def test_a_function_of_positive_numbers_gets_those(library, spend):
+def test_a_function_of_positive_numbers_gets_those(library):
     def root(x, *, FLIP):
         assert (x >= 0).all()
         spend(2 - FLIP)
@@ -100,7 +101,7 @@ def test_integers_are_never_made_up_and_tuning_waits_for_real_ones(home, spent):
         seen.append(x.copy())
         return {"y": 2 * x}
 
-    kernel = tw.Kernel("twice", tw.C(DOUBLE), space=tw.Space({"BUG": [0, 1]}), reference=reference)
+    kernel = tw.Kernel("twice", tw.C(TAKES + DOUBLE), space=tw.Space({"BUG": [0, 1]}), reference=reference)
     for _ in range(1000):
         kernel(9, np.zeros(9, np.int32), np.zeros(9, np.int32))
     assert not np.any(seen) and len(seen) < 15 and not list(open_database(home).decisions())
@@ -111,7 +112,7 @@ def test_integers_are_never_made_up_and_tuning_waits_for_real_ones(home, spent):
 @pytest.mark.filterwarnings("ignore:.*fails its check")
 def test_a_pass_on_constant_indices_holds_only_for_constant_ones(spent):
     def make():
-        return tw.Kernel("gather", tw.C(GATHER), space=tw.Space({"BUG": [0, 1]}), key=["n"])
+        return tw.Kernel("gather", tw.C(TAKES + GATHER), space=tw.Space({"BUG": [0, 1]}), key=["n"])
 
     kernel, x, y = make(), varied(), varied(41)[:40]
     for each in kernel, kernel, make():
@@ -123,7 +124,7 @@ def test_a_pass_on_constant_indices_holds_only_for_constant_ones(spent):
 
 @pytest.mark.filterwarnings("ignore:.*fails its check")
 @pytest.mark.parametrize("first", [0.0, 1.0])
-def test_a_factor_of_zero_or_one_hides_no_fault(first, spend):
+def test_a_factor_of_zero_or_one_hides_no_fault(first):
     def axpy(a, x, y, *, FORGETS):
         spend(2 - FORGETS)
         y += (a * a if FORGETS else a) * x
@@ -142,5 +143,5 @@ def test_a_reference_may_reuse_its_buffer(keeps_its_dict):
         np.multiply(x, 2, out=kept["y"])
         return kept if keeps_its_dict else dict(kept)
 
-    kernel = tw.Kernel("scale", tw.C(SCALE), space=tw.Space({"BUG": [0, 2]}), reference=reference)
+    kernel = tw.Kernel("scale", tw.C(TAKES + SCALE), space=tw.Space({"BUG": [0, 2]}), reference=reference)
     assert statuses(kernel.resolve(40, *np.ones((2, 40), np.float32)), "BUG") == {0: "ok", 2: "wrong_result"}

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from fake_clock import TAKES, spend
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +22,7 @@ TWICE = """
 void twice(long n, const float *x, float *y) {
     for (long i = 0; i + STEP <= n; i += STEP)
         for (int j = 0; j < STEP; j++) y[i + j] = 2 * x[i + j];
-    for (volatile int s = 0; s < 50000 * (STEP == 1); s++) {}
+    takes(STEP == 1 ? 1 : 0.01);
 }
 """
 DATA = np.random.default_rng(0).normal(size=10_000).astype(np.float32)
@@ -33,7 +34,7 @@ def doubled(n, x, y):
 
 def twice(steps=(1, 8), where=(), **keywords):
     keywords = {"reference": doubled, **keywords}
-    return tw.Kernel("twice", tw.C(TWICE), space=tw.Space({"STEP": steps}, where=where), **keywords)
+    return tw.Kernel("twice", tw.C(TAKES + TWICE), space=tw.Space({"STEP": steps}, where=where), **keywords)
 
 
 def step_for(kernel, n):
@@ -78,7 +79,7 @@ def test_a_guess_is_checked_once_for_all_problems_of_its_kind(spent):
     assert spent("checks") == 3
 
 
-def test_the_warm_path_heeds_constraints_on_a_new_size(spend):
+def test_the_warm_path_heeds_constraints_on_a_new_size():
     def function(n, *, V):
         spend(1 / V)
         return V
@@ -96,7 +97,7 @@ def test_the_warm_path_heeds_constraints_on_a_new_size(spend):
     ]
 
 
-def test_an_extent_outside_the_key_and_the_corner_of_two(spend):
+def test_an_extent_outside_the_key_and_the_corner_of_two():
     def copy(columns, x, y, *, TILE):
         spend(1 / TILE)
         y[...] = x
@@ -111,10 +112,11 @@ def test_an_extent_outside_the_key_and_the_corner_of_two(spend):
 
 def test_a_winner_that_needs_aligned_arrays_never_gets_others(project):
     code = """
-        text = '''void f(long n, const float *x, float *y) {
+        from fake_clock import TAKES
+        text = TAKES + '''void f(long n, const float *x, float *y) {
             if (FAST && (unsigned long)x % 64) __builtin_trap();
             for (long i = 0; i < n; i++) y[i] = x[i];
-            for (volatile int s = 0; s < 50000 * !FAST; s++) {} }'''
+            takes(FAST ? 0.01 : 1); }'''
         kernel = tw.Kernel("f", tw.C(text), space=tw.Space({"FAST": [0, 1]}), check=sys.argv[1] == "checked")
         room, chosen = np.random.default_rng(0).random(200, np.float32), []
         for skew in 0, 4, 8, 1, 0:
@@ -153,8 +155,10 @@ def test_a_decision_without_evidence_costs_one_check(notes, home, tmp_path, spen
 def test_a_python_winner_is_checked_once_in_each_process(project):
     code = """
         import importlib
+        from fake_clock import spend
         def f(x, *, FAST):
-            return importlib.import_module("helper").total(x) if FAST else time.sleep(0.01) or x.sum()
+            spend(0.1 if FAST else 2)
+            return importlib.import_module("helper").total(x) if FAST else x.sum()
         kernel = tw.Kernel("f", tw.Python(f), space=tw.Space({"FAST": [0, 1]}))
         say([kernel(np.arange(10.0)) for _ in range(3)])
     """
@@ -165,7 +169,7 @@ def test_a_python_winner_is_checked_once_in_each_process(project):
     assert [(each["value"], each["checks"]) for each in runs] == [([45] * 3, 0), ([45] * 3, 1), ([45] * 3, 1)]
 
 
-def test_during_a_capture_only_a_config_with_evidence_runs(monkeypatch, spend, spent):
+def test_during_a_capture_only_a_config_with_evidence_runs(monkeypatch, spent):
     def function(n, *, V):
         spend(1 / V)
         ran.append(V)
@@ -181,7 +185,7 @@ def test_during_a_capture_only_a_config_with_evidence_runs(monkeypatch, spend, s
     assert (ran[-1], spent("checks")) == (8, 1)
 
 
-def test_a_call_that_no_config_takes_counts_against_none(spend):
+def test_a_call_that_no_config_takes_counts_against_none():
     def function(x, *, V):
         spend(1 / V)
         return V and int(x[0]) // int(x[1])

@@ -1,8 +1,8 @@
-import shutil
 import subprocess
 
 import fake_gpu
 import pytest
+from tools import has
 
 import tunewell as tw
 from tunewell.store.folder import FolderStore
@@ -46,6 +46,7 @@ def test_a_wrong_config_is_wrong_usage(inspect):
     assert ran.status == 2 and "Did you mean 'BLOCK'?" in ran.err
 
 
+@pytest.mark.needs("pocl")
 def test_export_gives_a_gpu_winner_s_hints_and_launch_for_the_size_that_was_tuned(project):
     project.write(
         "kernels.py",
@@ -126,13 +127,13 @@ def test_a_cuda_winner_is_exported_with_no_gpu_and_compiles(project, home):
     assert ran.status == 2 and "sm_75" in ran.err and "sm_90" in ran.err and "--device" in ran.err
     assert "sm_75" in project.tunewell(*export, "--device", "T4").out
 
-    if shutil.which("nvcc"):
+    if has("nvcc"):
         used = "template __global__ void scale<SCALE_T, SCALE_TILE>(int, SCALE_T *);"
         project.write("main.cu", f'#include "scale.h"\n#include "scale.cu"\n{used}\n')
         subprocess.run(["nvcc", "-ptx", "main.cu"], cwd=project.folder, check=True)
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.needs("nvcc")
 def test_nvcc_takes_a_parameter_as_a_pragma_s_count():
     text = "__global__ void f(int n, float *y) {\n#pragma unroll U\nwhile (n--) y[n * 32] *= 2; }"
     kernel = tw.Kernel("f", tw.CUDA(text, arch="sm_90", compiler="nvcc"), space=tw.Space({"U": [1]}))

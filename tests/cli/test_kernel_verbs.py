@@ -1,6 +1,7 @@
 import subprocess
 
 import pytest
+from fake_clock import TAKES
 from projects import ANSWER, CALL_ANSWER
 
 from tunewell.cli.main import VERBS
@@ -150,17 +151,18 @@ def test_explain_names_the_rung_and_each_part_that_differs(project):
     assert sorted(project.home.rglob("*")) == before
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "g++"])
+@pytest.mark.parametrize("compiler", ["gcc", pytest.param("g++", marks=pytest.mark.needs("g++"))])
 def test_a_program_builds_with_the_exported_winners(project, compiler):
     project.write(
         "pick.c",
-        """
+        TAKES
+        + """
         static HELPER int size(void) { return SIZE; }
         int pick(long n) {
             volatile int sink = 0;
-            int steps = TILE == n ? 0 : 50000;
+            takes(TILE == SIZE ? 0.01 : 1);
             LOOP
-            for (int i = 0; i < steps; i++) sink = sink + 1;
+            for (int i = 0; i < n; i++) sink = sink + 1;
             return 1000 * TILE + size();
         }
     """,
@@ -198,6 +200,8 @@ def test_a_program_builds_with_the_exported_winners(project, compiler):
     assert built() == "3004"
 
 
+@pytest.mark.real_time
+@pytest.mark.usefixtures("real_clock")
 def test_the_demo_tunes_once_and_shows_three_speeds(project):
     cold = project.tunewell("demo", "--size", 96, "--json").json
     assert (cold["origin"], cold["compiles"] > 5, list(cold["gflops"])) == (
@@ -220,6 +224,7 @@ def test_peaks_of_a_runtime_that_is_not_here_name_the_cause(project):
     assert ran.status == 2 and "HIP cannot run here" in ran.err
 
 
+@pytest.mark.needs("pocl")
 def test_doctor_says_what_works_and_what_to_do(project):
     rows = project.tunewell("doctor", "--json").json
     assert {each["status"] for each in rows if each["check"] not in ("CUDA", "HIP")} == {"ok"}

@@ -48,7 +48,12 @@ def test_serve_miss_tune_bundle_and_then_strict_with_no_miss(project, where):
     command, listening = project._start(["-m", "tunewell", *words], {}), set()
     if where:
         process = psutil.Process(command.pid)
-        wait_until(lambda: "fleet.tuner" in str([each.cmdline() for each in process.children()]))
+
+        def children():  # `process_iter` copes with a process that ends meanwhile, as a compiler does.
+            everyone = [each.info for each in psutil.process_iter(["ppid", "cmdline"])]
+            return [each["cmdline"] for each in everyone if each["ppid"] == command.pid]
+
+        wait_until(lambda: "fleet.tuner" in str(children()))
         listening = {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
     tuned = finish(command)
     assert (tuned.status, tuned.err, listening) == (0, "", {"127.0.0.1"} if where else set())

@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from tools import need
 
 from tunewell.backends.c.templates import template_parameters
 
@@ -35,6 +36,7 @@ GPUS = "h100,h100,t4,mi300x,mi300x,mi250"  # For each runtime: two devices of on
 @functools.cache
 def folder():
     """Where the libraries are. They are built once for each state of their source."""
+    need("g++")
     sources = sorted([*HERE.glob("*.cpp"), *HERE.glob("*.h")])
     state = hashlib.sha256(b"".join([bytes(HERE), *(each.read_bytes() for each in sources)])).hexdigest()[:16]
     built = Path(tempfile.gettempdir()) / f"tunewell-fake-gpu-{os.getuid()}-{state}"

@@ -20,12 +20,14 @@ from tunewell.store.folder import FolderStore
 LOGGED = """
 import os, signal, time
 import numpy as np, tunewell as tw
+from fake_clock import spend
 def function(n, x, *, V):
     started = time.monotonic()
     with open({log!r}, "a") as log:
         print(os.getenv("WORKER"), n, V, started, "began", file=log, flush=True)
         {extra}
-        time.sleep(0.0002 if V == 3 else 0.003)
+        spend(0.2 if V == 3 else 3)
+        time.sleep(0.003)  # One worker must not finish everything before the next has started.
         print(os.getenv("WORKER"), n, V, time.monotonic(), "ended", file=log)
     x += n
 kernel = tw.Kernel(
@@ -165,6 +167,7 @@ def test_a_candidate_that_kills_its_process_runs_once_and_a_callback_that_does_i
     assert cluster.log("scheduler").count("Remove worker") == lost
 
 
+@pytest.mark.real_time
 def test_a_candidate_that_cannot_be_interrupted_is_a_timeout(project, cluster):
     deaf = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]), time.sleep(600)"
     extra = f"tw.measure.watchdog._STUCK_SECONDS = 0.1; V == 1 and ({deaf})"

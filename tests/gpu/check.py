@@ -77,6 +77,7 @@ def environment(scratch):
     return {name: value for name, value in os.environ.items() if not name.startswith(own)} | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
+        "REAL_CLOCK": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "COLUMNS": "300",
         "TRITON_CACHE_DIR": str(scratch / "triton-cache"),

@@ -1,7 +1,5 @@
 """tw.CUDA on a real GPU: the suite that CI runs on a fake driver, and what only hardware can show."""
 
-import shutil
-
 import numpy as np
 import pytest
 from fake_gpu.suite import SERVED, TYPED, Gpu, Suite
@@ -65,6 +63,7 @@ def test_the_device_is_the_one_that_pytorch_sees(gpu, torch):
     assert device.key in describe()
 
 
+@pytest.mark.real_time
 def test_times_are_the_kernel_s_own(gpu):
     kernel = gpu.kernel("spin", SPIN, {"MICROSECONDS": [900, 300]}, grid=1, block=1)
     decision = kernel.resolve(gpu.ones(1))
@@ -120,12 +119,13 @@ def test_two_libraries_can_share_a_call_but_not_on_two_streams(gpu, torch):
     assert y.unique().tolist() == [3]
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.needs("nvcc")
 def test_nvcc_s_cubins_run(gpu):
     gpu.saxpy((64, 256), compiler="nvcc")(100, 2.0, gpu.ones(), y := gpu.ones())
     np.testing.assert_array_equal(y.get(), 3)
 
 
+@pytest.mark.real_time
 def test_the_peaks_are_near_the_card_s_ratings(gpu):
     peaks, rated = gpu.peaks(), cupy.cuda.Device().attributes
     gflops = rated["MultiProcessorCount"] * 128 * 2 * rated["ClockRate"] / 1e6  # Some cards have 64 lanes.

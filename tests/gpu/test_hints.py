@@ -1,9 +1,8 @@
 """Every value of a hint gives the same result on a real NVIDIA GPU, from both compilers."""
 
-import shutil
-
 import numpy as np
 import pytest
+from tools import need
 
 import tunewell as tw
 
@@ -21,8 +20,8 @@ template <int BLOCK> __global__ void squares(int n, float *x) {
 def test_every_value_takes_effect_and_gives_the_same_result(compiler):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("there is no NVIDIA GPU")
-    if compiler == "nvcc" and not shutil.which("nvcc"):
-        pytest.skip("there is no nvcc")
+    if compiler == "nvcc":
+        need("nvcc")
     launch = {"grid": 1, "block": 64, "symbols": {"offset": "offset"}}
     source = tw.CUDA(SQUARES, entry="squares<64>", compiler=compiler, **launch)
     kernel = tw.Kernel(

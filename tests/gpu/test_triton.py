@@ -39,6 +39,7 @@ def test_inductor_compiles_a_narrowed_kernel():
     assert len(kernel.configs) == 1 and torch.equal(torch.compile(doubled, fullgraph=True)(x), 2 * x)
 
 
+@pytest.mark.real_time
 def test_pytorch_rivals_are_timed_on_the_device():
     def wasteful(a):
         torch.cuda._sleep(20_000_000)  # It returns to the host at once.

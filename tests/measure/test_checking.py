@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from fake_clock import TAKES
 from projects import SAXPY, ones, saxpy, statuses
 
 import tunewell as tw
@@ -96,7 +97,7 @@ def test_an_input_that_aliases_an_output_does_so_in_the_worker_too():
 
 
 def test_f15_every_timed_call_of_a_compiled_kernel_starts_from_the_same_data():
-    text = "void once(long *count) { if (count[0]++ != 5 + 0 * MODE) __builtin_trap(); }"
+    text = TAKES + "void once(long *count) { takes(0.01); if (count[0]++ != 5 + 0 * MODE) __builtin_trap(); }"
     tw.Kernel("once", tw.C(text + " int other = MODE;"), space=tw.Space({"MODE": [0, 1]}))(
         count := np.array([5])
     )
@@ -184,10 +185,10 @@ def test_a_candidate_that_is_right_only_on_its_first_call_does_not_win():
     text = """
     int once(void) {
         static int calls;
-        for (volatile int i = 0; i < 9999 * !FAST; i++) {}
+        takes(FAST ? 0.01 : 1);
         return FAST && calls++;
     }"""
-    decision = tw.Kernel("once", tw.C(text), space=tw.Space({"FAST": [0, 1]})).resolve()
+    decision = tw.Kernel("once", tw.C(TAKES + text), space=tw.Space({"FAST": [0, 1]})).resolve()
     assert (decision.config, statuses(decision, "FAST")[1]) == ({"FAST": 0}, "wrong_result")
 
 

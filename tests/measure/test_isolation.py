@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from fake_clock import TAKES
 from projects import finish, ones, statuses, wait_until
 
 import tunewell as tw
@@ -12,7 +13,9 @@ from tunewell.catalog.open import open_database
 
 pytestmark = pytest.mark.usefixtures("primed")
 
-HAZARDS = """
+HAZARDS = (
+    TAKES
+    + """
 #include <assert.h>
 #include <signal.h>
 #include <stdio.h>
@@ -22,6 +25,7 @@ HAZARDS = """
 #error this tile is too large
 #endif
 void risky(float *y) {
+    takes(MODE ? 1 : 0.01);
     if (MODE == 2) *(volatile int *)0 = 1;
     if (MODE == 3) assert(!"the tile fits");
     if (MODE == 4) {
@@ -36,6 +40,7 @@ void risky(float *y) {
     y[0] = 2;
 }
 """
+)
 HANG = """
     tw.Kernel("risky", tw.C("risky.c"), space=tw.Space({"MODE": [4, 0]}))(np.ones(1, "f4"))
 """
@@ -52,6 +57,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.real_time
 def test_f27_f28_each_bad_candidate_is_only_a_status(monkeypatch, tmp_path, home, capfd):
     monkeypatch.setenv("MARK", str(tmp_path / "mark"))
     decision = risky([1, 2, 3, 4, 5, 6, 8, 0], timeout=1.5).resolve(ones(1))
@@ -137,6 +143,7 @@ def test_a_script_needs_no_main_guard_and_is_silent_in_a_pipe(project):
 
 
 @pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.real_time
 def test_f27_python_candidates_that_raise_exit_or_hang(in_thread):
     def function(*, MODE):
         while MODE == "hang":
@@ -155,7 +162,7 @@ def test_f27_python_candidates_that_raise_exit_or_hang(in_thread):
         "k",
         tw.Python(function),
         space=tw.Space({"MODE": ["raise", "hang", "exit", "memory", "fine"]}),
-        timeout=0.3,
+        timeout=1,
     )
     found = []
     thread = threading.Thread(target=lambda: found.append(kernel.resolve()))
@@ -201,6 +208,7 @@ def test_no_descriptor_is_leaked():
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+@pytest.mark.real_time
 def test_seconds_cuts_off_a_hang_without_calling_it_a_timeout(monkeypatch, tmp_path):
     monkeypatch.setenv("MARK", str(tmp_path / "mark"))
     kernel = risky([0, 4], seconds=2, timeout=200)

@@ -1,11 +1,11 @@
 import pytest
+from fake_clock import spend
 from projects import pacer
 
 import tunewell as tw
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.open import open_database
 from tunewell.core.device import host_device
-from tunewell.measure import executors
 from tunewell.measure.peaks import PeakCache, roofline
 
 HERE = host_device().key
@@ -68,14 +68,12 @@ def test_with_no_writable_home_they_live_in_memory_and_a_damaged_file_is_measure
 
 
 @pytest.fixture
-def exact(monkeypatch, home):
-    """A kernel that takes MS milliseconds by a stub clock, on a device that does 1e8 flops in one."""
-    now = [0.0]
-    monkeypatch.setattr(executors, "clock", lambda: now[0])
+def exact(home):
+    """A kernel that takes MS milliseconds, on a device that does 1e8 flops in one."""
     measured(home, peaks())
 
     def function(*, MS):
-        now[0] += MS * 1e6
+        spend(MS)
 
     return lambda flops, **options: tw.Kernel(
         "k",

@@ -5,60 +5,52 @@ import time
 import types
 
 import pytest
+from fake_clock import spend
 from projects import finish, ones, statuses
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
 from tunewell.core import device_lock
-from tunewell.measure import executors
 from tunewell.measure.race import Race
 
 
-class StubClock:
-    """Time passes only as the kernel says."""
+class Scripted:
+    """A kernel that takes `cost(V, how many calls there have been)` milliseconds."""
 
-    def __init__(self, monkeypatch, cost):
-        self.now, self.calls, self.cost = 0.0, [], cost
-        monkeypatch.setattr(executors, "clock", self.read)
-
-    def read(self):
-        if not math.isfinite(now := self.now):
-            self.now = 0.0
-        return now
+    def __init__(self, cost):
+        self.calls, self.cost = [], cost
 
     def tune(self, values):
         def function(*, V):
             self.calls.append(V)
-            self.now += self.cost(V, len(self.calls)) * 1e6
+            spend(self.cost(V, len(self.calls)))
 
         return tw.Kernel("stub", tw.Python(function), space=tw.Space({"V": values})).tune()
 
 
 @pytest.mark.parametrize("invalid", [math.nan, math.inf, -1.0, 0.0])
-def test_f18_an_invalid_time_never_wins_and_is_never_stored(monkeypatch, home, invalid):
-    decision = StubClock(monkeypatch, lambda value, _: invalid if value == 0 else value).tune([0, 2, 1])
+def test_f18_an_invalid_time_never_wins_and_is_never_stored(home, invalid):
+    decision = Scripted(lambda value, _: invalid if value == 0 else value).tune([0, 2, 1])
     assert (decision.config, decision.time_ms) == ({"V": 1}, 1.0)
     assert {each.config["V"] for each in open_database(home).measurements()} == {1, 2}
     with pytest.raises(tw.TuningError, match="no valid time"):
-        StubClock(monkeypatch, lambda *_: invalid).tune([0])
+        Scripted(lambda *_: invalid).tune([0])
 
 
 @pytest.mark.parametrize("place", [0, 7, 29])
 @pytest.mark.parametrize("slow_calls", [4, 30, 60, 75, 100])
-def test_f21_the_best_wins_although_the_machine_is_slow_at_first(monkeypatch, place, slow_calls):
-    clock = StubClock(
-        monkeypatch, lambda value, call: (0.9 if value == place else 1.0) * (1.3 if call <= slow_calls else 1)
+def test_f21_the_best_wins_although_the_machine_is_slow_at_first(place, slow_calls):
+    kernel = Scripted(
+        lambda value, call: (0.9 if value == place else 1.0) * (1.3 if call <= slow_calls else 1)
     )
-    assert clock.tune(range(30)).config == {"V": place}
+    assert kernel.tune(range(30)).config == {"V": place}
 
 
-def test_a_slow_first_call_is_warm_up_and_clear_losers_are_dropped_early(monkeypatch):
-    clock = StubClock(
-        monkeypatch, lambda value, _: 500 if clock.calls.count(value) == 1 and value == 10 else value / 10
-    )
-    assert clock.tune([11, 10, 50]).config == {"V": 10}
-    assert clock.calls.count(50) == 3
-    finals = [value for value, _ in itertools.groupby(clock.calls[9:])]
+def test_a_slow_first_call_is_warm_up_and_clear_losers_are_dropped_early():
+    kernel = Scripted(lambda value, _: 500 if kernel.calls.count(value) == 1 and value == 10 else value / 10)
+    assert kernel.tune([11, 10, 50]).config == {"V": 10}
+    assert kernel.calls.count(50) == 3
+    finals = [value for value, _ in itertools.groupby(kernel.calls[9:])]
     assert finals.count(10) >= 2 and finals.count(11) >= 2
 
 
@@ -78,7 +70,8 @@ def test_f22_near_ties_go_to_the_earliest_and_real_differences_do_not():
     assert sum(raced({"a": 1.05, "b": 1.0}, 0.03, seed) == "b" for seed in range(200)) >= 195
 
 
-@pytest.mark.usefixtures("primed")
+@pytest.mark.real_time
+@pytest.mark.usefixtures("primed", "real_clock")
 def test_kernels_far_below_a_microsecond_are_told_apart():
     text = "void tiny(float *y) { for (volatile int i = 0; i < STEPS; i++) {} y[0] += 1; }"
     decision = tw.Kernel("tiny", tw.C(text), space=tw.Space({"STEPS": [900, 3, 300]})).resolve(ones(1))
@@ -113,14 +106,14 @@ def test_nothing_is_compiled_or_timed_while_another_process_times(project):
         assert not float(one[0]) < float(other[0]) < float(one[1])
 
 
-def test_a_cheap_candidate_survives_a_first_look_in_a_very_slow_spell(monkeypatch):
-    clock = StubClock(monkeypatch, lambda value, call: value * (3 if call <= 3 else 1))
-    assert clock.tune([0.9, 1.0, 1.1]).config == {"V": 0.9}
+def test_a_cheap_candidate_survives_a_first_look_in_a_very_slow_spell():
+    kernel = Scripted(lambda value, call: value * (3 if call <= 3 else 1))
+    assert kernel.tune([0.9, 1.0, 1.1]).config == {"V": 0.9}
 
 
-def test_a_python_candidate_may_take_two_calls_to_warm_up(monkeypatch):
-    clock = StubClock(monkeypatch, lambda value, _: 50 if value == 1 and clock.calls.count(1) <= 2 else value)
-    assert clock.tune([10, 1]).config == {"V": 1}
+def test_a_python_candidate_may_take_two_calls_to_warm_up():
+    kernel = Scripted(lambda value, _: 50 if value == 1 and kernel.calls.count(1) <= 2 else value)
+    assert kernel.tune([10, 1]).config == {"V": 1}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +121,7 @@ def test_a_python_candidate_may_take_two_calls_to_warm_up(monkeypatch):
     [lambda call: 1 + (call > 40), lambda call: 2 - (call > 40), lambda call: 1 + call / 300],
     ids=["slows down", "speeds up", "drifts"],
 )
-def test_stored_times_can_be_compared_however_the_clock_drifts(speed, spend):
+def test_stored_times_can_be_compared_however_the_clock_drifts(speed):
     costs, calls = [1.3, 1.1, 1.25, 1.0, 9.0, 1.2, 1.05, 1.15, 1.4], itertools.count()
 
     def function(*, COST):
@@ -144,7 +137,7 @@ def test_stored_times_can_be_compared_however_the_clock_drifts(speed, spend):
     assert ratios == pytest.approx({cost: cost for cost in costs}, rel=0.04)
 
 
-def test_waiting_for_the_device_does_not_use_up_seconds(spend, monkeypatch):
+def test_waiting_for_the_device_does_not_use_up_seconds(monkeypatch):
     now, enter = [0.0], device_lock._Cores._enter
 
     def after_a_long_wait(*args):

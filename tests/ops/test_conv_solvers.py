@@ -68,6 +68,7 @@ def test_every_solver_is_exact_at_every_vector_width(lanes):
     assert_exact(CASES, [f"-DLANES={lanes}"])
 
 
+@pytest.mark.needs("clang")
 def test_clang_builds_them_too(monkeypatch):
     monkeypatch.setenv("CC", "clang")
     assert_exact(CASES[::3], ["-fno-openmp"])  # Its OpenMP library is a package of its own.

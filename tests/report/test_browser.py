@@ -6,6 +6,7 @@ import shutil
 import pytest
 from databases import decided, measured, sample, tunewell, written
 from playwright.sync_api import expect, sync_playwright
+from tools import need
 
 PATIENCE_MS = 60_000
 FLAGS = [
@@ -22,11 +23,10 @@ KERNEL, DEVICE, SOLVER, NAME = (
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
+    need("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
-            executable_path=chromium, args=FLAGS, chromium_sandbox=os.geteuid() != 0
+            executable_path=shutil.which("chromium"), args=FLAGS, chromium_sandbox=os.geteuid() != 0
         )
 
 

@@ -1,12 +1,12 @@
 """Hints, judged by the real output of real compilers."""
 
 import re
-import shutil
 import warnings
 
 import numpy as np
 import pytest
 from projects import ones, pacer
+from tools import need
 
 import tunewell as tw
 from tunewell.core.errors import BuildError, TunewellWarning
@@ -28,8 +28,8 @@ LAUNCH = {"grid": lambda p: 1, "block": lambda p: 1}
 
 
 def kernel_of(target, text=SQUARES, space=HINTS, **keywords):
-    if target == "nvcc" and not shutil.which("nvcc"):
-        pytest.skip("nvcc comes with the CUDA toolkit, which is not installed")
+    if target not in ("gcc", "nvrtc"):
+        need("clang-22" if target.startswith("gfx") else "pocl" if target == "opencl" else target)
     if target in ("nvrtc", "nvcc"):
         source = tw.CUDA(ON_GPU + text, arch="sm_90", compiler=target, **LAUNCH, **keywords)
     elif target == "opencl":
@@ -198,6 +198,9 @@ def test_what_cannot_be_inspected_is_refused():
         kernel_of("gcc").inspect(config(loop=0))
     with pytest.raises(tw.Error, match="lacks LOOP"):
         kernel_of("gcc").inspect({"HELPER": True})
+
+
+def test_an_unknown_arch_cannot_be_inspected():
     with pytest.raises(tw.Error, match="cannot build for the arch 'gfx9'"):
         kernel_of("gfx9").inspect(config())
 

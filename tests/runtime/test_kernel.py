@@ -5,11 +5,13 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import warnings
 
 import numpy as np
 import pytest
-from projects import CALL_ANSWER, PRELUDE, SAXPY, finish, ones, pacer, saxpy, spin, statuses
+from fake_clock import TAKES, spend
+from projects import CALL_ANSWER, PRELUDE, SAXPY, finish, ones, pacer, saxpy, statuses
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
@@ -61,12 +63,12 @@ def test_pow2():
 def test_f26_a_bucket_s_winner_gives_way_where_it_breaks_a_constraint(constraint, spent):
     text = """
     int block(long n, const float *x, float *y) {
-        for (volatile int i = 0; i < 200000 / BLOCK; i++) {}
+        takes(1.0 / BLOCK);
         return BLOCK;
     }"""
     space = tw.Space({"BLOCK": [1, 2, 16]}, where=constraint)
     for mode in "tune", "strict":
-        kernel = tw.Kernel("block", tw.C(text), space=space, check=False, mode=mode)
+        kernel = tw.Kernel("block", tw.C(TAKES + text), space=space, check=False, mode=mode)
         assert [kernel(n, ones(n), ones(n)) for n in (128, 126, 125, 128, 126, 112)] == [16, 2, 1, 16, 2, 16]
     assert spent("searches") == 1
 
@@ -91,9 +93,14 @@ def test_a_constraint_that_only_sometimes_reads_an_argument_is_still_heeded_when
 def test_budget_seconds_and_the_device_s_limits(spent):
     assert len(pacer(range(100), budget=5).tune(1).measurements) == 5
     assert len(pacer(np.linspace(0, 1, 40), budget="all").tune(2).measurements) == 40
-    decision = pacer(range(500, 532), seconds=0.3).tune(3)
+
+    def sleeper(**options):  # A busy machine only makes it reach the limit sooner.
+        space = tw.Space({"V": range(32)})
+        return tw.Kernel("sleeper", tw.Python(lambda V: time.sleep(0.05)), space=space, **options)
+
+    decision = sleeper(seconds=0.3).tune()
     assert len(decision.measurements) < 10 and decision.stopped == "reached the limit of 0.3 s"
-    assert pacer(range(500, 532)).resolve(3).origin == "stored"
+    assert sleeper().resolve().origin == "stored"
     assert len(pacer([1, 10**6], where="COST <= device.units").tune(4).measurements) == 1
 
 
@@ -109,10 +116,11 @@ def test_a_space_of_a_trillion_configs_is_sampled_repeatably(tmp_path):
 
 
 RESUMED = """
+    from fake_clock import spend
     def function(n, *, V):
         if os.path.exists("armed") and (n, V) == (10, 3):
             os.unlink("armed"); os.kill(os.getpid(), 9)
-        time.sleep(0.0001 if V == 4 else 0.002)
+        spend(0.1 if V == 4 else 2)
     kernel = tw.Kernel("k", tw.Python(function), space=tw.Space({"V": range(5)}), key=["n"])
     say([(each.origin, each.config["V"], len(each.measurements)) for each in map(kernel.resolve, range(20))])
 """
@@ -149,7 +157,7 @@ def test_f30_eight_threads_call_one_cold_kernel(compiled, spent):
     def function(n, a, x, y, *, BLOCK):
         if not any(y is each for each in arrays):  # a trial
             inside.append(1)
-            spin(0.05)
+            time.sleep(0.0001)  # It lets the other threads in.
             overlaps.append(len(inside))
             inside.pop()
         y += a * x
@@ -417,7 +425,7 @@ def test_a_kernel_is_copied_and_pickled_as_a_function_is(project):
 
 def test_a_library_tunes_on_its_own_inputs_not_on_the_callers_zeros():
     def doubled(x, *, SKIP):
-        spin(0 if SKIP else 0.5)
+        spend(0.1 if SKIP else 0.5)
         return x if SKIP else 2 * x
 
     def declared(**keywords):

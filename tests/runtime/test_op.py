@@ -1,5 +1,6 @@
 import pytest
-from projects import ones, spin
+from fake_clock import TAKES, spend
+from projects import ones
 
 import tunewell as tw
 from tunewell.catalog.open import open_database
@@ -8,19 +9,19 @@ pytestmark = pytest.mark.usefixtures("primed")
 
 TEXT = """
 void scale(long n, REAL *y) {
-    for (volatile int i = 0; i < DELAY * 30000; i++) {}
+    takes(0.01 + DELAY * 0.1);
     for (long i = 0; i < n; i++) y[i] *= FACTOR;
 }
 """
 
 
 def compiled(name, delays, real="float", factor=2, where=(), **keywords):
-    source = tw.C(TEXT, entry="scale", flags=[f"-DREAL={real}", f"-DFACTOR={factor}"], **keywords)
+    source = tw.C(TAKES + TEXT, entry="scale", flags=[f"-DREAL={real}", f"-DFACTOR={factor}"], **keywords)
     return tw.Kernel(name, source, space=tw.Space({"DELAY": delays}, where=where), key=["n"])
 
 
 def slowly(n, y, *, WAIT):
-    spin(WAIT)
+    spend(WAIT)
     y[:n] *= 2
 
 

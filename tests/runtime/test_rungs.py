@@ -1,9 +1,11 @@
 import json
 import logging
 import os
+import time
 
 import pytest
-from projects import finish, ones, pacer, spin
+from fake_clock import spend
+from projects import finish, ones, pacer
 
 import tunewell as tw
 from tunewell.backends import python
@@ -138,7 +140,7 @@ def test_tune_and_retune_supersede_and_warn_of_a_shadow(tmp_path, home, spent):
 
 def test_a_warm_kernel_runs_the_new_winner_after_tune(monkeypatch):
     def function(*, V):
-        spin(0.05 if os.environ["FAST"] == V else 0.5)
+        spend(0.05 if os.environ["FAST"] == V else 0.5)
         return V
 
     kernel = tw.Kernel("k", tw.Python(function), space=tw.Space({"V": ["a", "b"]}), check=False)
@@ -206,7 +208,7 @@ def test_f24_f25_spellings_share_results_and_a_sibling_s_are_only_nearest(device
 
 def test_f11_during_capture_a_call_is_served_and_the_key_is_tuned_later(device, spent):
     kernel = tw.Kernel(
-        "k", tw.Python(lambda V: spin(V / 10) or V), space=tw.Space({"V": [9, 1]}), check=False
+        "k", tw.Python(lambda V: spend(V / 10) or V), space=tw.Space({"V": [9, 1]}), check=False
     )
     device.capturing = True
     assert ([kernel(), kernel()], spent("trials")) == ([9, 9], 0)
@@ -221,7 +223,7 @@ def test_f11_during_capture_a_call_is_served_and_the_key_is_tuned_later(device, 
 def test_inherit_takes_an_earlier_build_s_winner_after_one_check(spent):
     def make(wrong):
         def function(*, V):
-            spin(V / 10)
+            spend(V / 10)
             return int(wrong == V)
 
         return tw.Kernel(
@@ -239,7 +241,7 @@ def test_inherit_takes_an_earlier_build_s_winner_after_one_check(spent):
 
 def test_a_config_that_is_known_to_be_wrong_is_served_on_no_rung(tmp_path, home):
     def function(n, *, COST):
-        spin(COST / 10)
+        spend(COST / 10)
         return COST == 1 and n % 2 == 1
 
     def make(**options):
@@ -305,8 +307,10 @@ def test_each_miss_is_logged_once_as_a_line_of_json_without_array_contents(caplo
 
 RANK = """
     import random
+    from fake_clock import spend
     def function(*, V):
-        time.sleep(0.002 * (1 + 0.002 * V + random.gauss(0, 0.03)))
+        time.sleep(0.002)  # So that the others arrive during the search.
+        spend(2 * (1 + 0.002 * V + random.gauss(0, 0.03)))
         return 1 + V * 1e-15
     while len(os.listdir("ready")) < 4:
         open(f"ready/{os.getpid()}", "w").close(); time.sleep(0.001)
@@ -358,12 +362,9 @@ def test_f23_ranks_with_a_barrier_fail_clearly_when_tuning_and_work_when_serving
     assert project.python(BARRIER, "serve")["value"] == ["None"] * 4
 
 
-def test_a_search_starts_from_what_other_problems_found(monkeypatch):
-    now = [0.0]  # Neighbours differ by less than a busy machine's noise.
-    monkeypatch.setattr("tunewell.measure.executors.clock", lambda: now[0])
-
+def test_a_search_starts_from_what_other_problems_found():
     def function(n, *, A, B):
-        now[0] += 1e6 * (0.05 + 0.09 * (abs(A - 7) + abs(B - 2)) ** 0.5)
+        spend(0.05 + 0.09 * (abs(A - 7) + abs(B - 2)) ** 0.5)
 
     kernel = tw.Kernel("k", tw.Python(function), space=tw.Space({"A": range(10), "B": range(10)}), key=["n"])
     with tw.options(budget="all"):
@@ -376,7 +377,7 @@ def test_a_search_starts_from_what_other_problems_found(monkeypatch):
 
 def test_a_config_that_failed_on_one_size_of_a_bucket_runs_only_on_sizes_that_it_passed():
     def function(n, *, COST):
-        spin(COST / 10)
+        spend(COST / 10)
         return COST == 1 and n % 16 != 0
 
     shared = {"key": ["n"], "bucket": {"n": tw.pow2}, "reference": lambda n: {"return": False}}
@@ -387,9 +388,13 @@ def test_a_config_that_failed_on_one_size_of_a_bucket_runs_only_on_sizes_that_it
 
 
 def test_a_search_in_which_everything_timed_out_does_not_keep_the_kernel_from_serving():
+    def make(**options):
+        source = tw.Python(lambda n, COST: time.sleep(COST))
+        return tw.Kernel("k", source, space=tw.Space({"COST": [60]}), key=["n"], **options)
+
     with pytest.raises(tw.TuningError, match="timeout"):
-        pacer([3000], timeout=0.05)(1)
-    assert served(pacer([3000])) == ("default", 3000)
+        make(timeout=0.05)(1)
+    assert served(make()) == ("default", 60)
 
 
 def test_a_table_s_failures_count_against_guesses(tmp_path):
@@ -400,7 +405,7 @@ def test_a_table_s_failures_count_against_guesses(tmp_path):
 
 def test_a_guess_is_dropped_once_the_problem_is_tuned(project):
     kernel = tw.Kernel(
-        "k", tw.Python(lambda V: spin(V / 10) or V), space=tw.Space({"V": [9, 1]}), check=False
+        "k", tw.Python(lambda V: spend(V / 10) or V), space=tw.Space({"V": [9, 1]}), check=False
     )
     answers = []
     for mode in "serve", "serve", "tune", "serve":

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -250,9 +249,7 @@ __asm__(".globl fcntl, fcntl64; .set fcntl, answer; .set fcntl64, answer");
 """
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("cc"), reason="needs LD_PRELOAD and a compiler"
-)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 @pytest.mark.parametrize("result", [0, -1], ids=["idle", "failing"])
 def test_sqlite_where_its_own_locks_do_not_work(tmp_path, result):
     library = tmp_path / "no_locks.so"

@@ -170,7 +170,9 @@ say(int(y[0]))
 """
 
 
-@pytest.mark.parametrize("program", [CALL_ANSWER, CALL_OPENCL], ids=["C", "OpenCL"])
+@pytest.mark.parametrize(
+    "program", [CALL_ANSWER, pytest.param(CALL_OPENCL, marks=pytest.mark.needs("pocl"))], ids=["C", "OpenCL"]
+)
 def test_a_user_with_no_name_and_no_home_folder_runs_with_one_warning(project, tmp_path, program):
     nameless = ["unshare", "--user", f"--map-user={NAMELESS}", f"--map-group={NAMELESS}"]
     if not shutil.which("unshare") or subprocess.run([*nameless, "true"], capture_output=True).returncode:
@@ -185,8 +187,6 @@ def test_a_user_with_no_name_and_no_home_folder_runs_with_one_warning(project, t
             capture_output=True,
             text=True,
         )
-        if "NoDevice" in ran.stderr:
-            pytest.skip("needs an OpenCL device")
         ran = Ran(ran.returncode, ran.stdout, ran.stderr)
         assert (ran["value"], ran.warnings) == (42, 1) and "TUNEWELL_HOME" in ran.err
         return ran["searches"]

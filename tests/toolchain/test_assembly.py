@@ -19,6 +19,7 @@ float other(float x) { return unreached(x) + 1; }
 
 
 @pytest.mark.parametrize("target", ["x86_64-linux-gnu", "aarch64-linux-gnu"])
+@pytest.mark.needs("clang-22")
 def test_calls_are_followed_from_the_kernel_alone(target):
     command = ["clang-22", f"--target={target}", "-O2", "-fPIC", "-S", "-x", "c", "-", "-o", "-"]
     assembly = subprocess.run(command, input=CALLER, capture_output=True, text=True, check=True).stdout

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tools import need
 
 import tunewell as tw
 from tunewell.backends.c.unit import macros
@@ -70,10 +71,9 @@ MACHINES = {find_cuda_compiler: 190, find_hip_compiler: 224}  # as ELF numbers t
 
 
 def found(name):
-    compiler = COMPILERS[name][0](name)
-    if not compiler.found and name in ("nvcc", "hipcc"):
-        pytest.skip(f"{name} comes with its vendor's toolkit, which is not installed")
-    return compiler
+    if name != "nvrtc":
+        need(name)
+    return COMPILERS[name][0](name)
 
 
 def build(name, text, entry="fill", seconds=120, **keywords):
@@ -253,6 +253,7 @@ def test_a_function_may_be_inline_already(name, tmp_path):
     assert build(name, f'{mark}#include "first.h"\n{rest}', folder=str(tmp_path)).image
 
 
+@pytest.mark.needs("clang-22")
 def test_plain_clang_has_the_wavefront_s_functions_and_says_what_it_lacks():
     text = """__global__ void fill(float4 *x, int *n) {
         x->x = __shfl_down(x->y, 1) + __shfl_xor((double)x->z, 1) + __any(*n) + atomicCAS(n, 0, warpSize);
@@ -262,6 +263,7 @@ def test_plain_clang_has_the_wavefront_s_functions_and_says_what_it_lacks():
         build("clang-22", "__global__ void fill(float *x) { *x = lgammaf(*x); }")
 
 
+@pytest.mark.needs("clang-22")
 def test_the_math_of_plain_clang_agrees_with_numpy(tmp_path):
     unary = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh")}
     functions = {f"{name}(x)": (lambda x, y, f=f: f(x)) for name, f in unary.items()}

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from fake_clock import TAKES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from projects import ANSWER, CALL_ANSWER
@@ -182,8 +183,11 @@ def test_the_fingerprint_is_the_version_else_the_real_path_else_the_name(project
     monkeypatch.setenv("PATH", f"{project.folder / 'bin'}:{os.environ['PATH']}")
     assert find_compiler("link").fingerprint == os.path.realpath(silent)
     assert find_compiler("no-such-cc -m64").fingerprint == "no-such-cc -m64"
-    assert find_compiler("gcc").label.startswith("gcc ") and find_compiler("clang").label.startswith("clang ")
-    assert "/" not in find_compiler("clang").fingerprint
+
+
+@pytest.mark.parametrize("name", ["gcc", pytest.param("clang", marks=pytest.mark.needs("clang"))])
+def test_a_known_compiler_is_named_by_its_version_and_no_path(name):
+    assert find_compiler(name).label.startswith(name + " ") and "/" not in find_compiler(name).fingerprint
 
 
 TOKENS = ["a", "b1", "+", "-", "(", ")", ";", "1'000", '"x  // y"', "'\"'", '"/*"', 'R"(a\n\n b)"']
@@ -214,7 +218,7 @@ def test_spaces_that_matter_are_kept():
 
 @pytest.mark.parametrize("way", ["system header", "object file", "macro in a header"])
 def test_a_winner_is_checked_again_when_its_binary_changes_under_the_decision(project, way, spent):
-    text = "int k(void) { for (volatile int i = 0; i < 9999 * SLOW; i++) {} return SLOW ? 1 : value(); }"
+    text = TAKES + "int k(void) { takes(SLOW ? 1 : 0.01); return SLOW ? 1 : value(); }"
 
     def call(value):
         header = project.write("system/value.h", f"int value(void) {{ return {value}; }}")

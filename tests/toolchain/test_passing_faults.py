@@ -48,6 +48,7 @@ def test_what_a_compiler_says_of_the_machine_is_not_stored(project, primed, comp
     assert (found[16], found.get(64)) == ("ok", status)
 
 
+@pytest.mark.real_time
 def test_a_compile_that_passes_its_time_limit_is_not_stored(project, primed, monkeypatch):
     shelf = Catalog.shelf
     monkeypatch.setattr(Catalog, "shelf", lambda *given: shelf(*given)._replace(seconds=2))

@@ -1,0 +1,47 @@
+"""The tools, other than gcc, that some tests need and pip cannot install.
+
+A test has the marker `needs("clang")`, or it or a helper calls `need("clang")`. Either skips the test where
+the tool is missing. Under $REQUIRE_TOOLS, as in CI, the test fails instead.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+# The programs that make up each tool, and the Debian packages that have them.
+_PACKAGED = {
+    "g++": (["g++"], "g++"),
+    "clang": (["clang"], "clang"),
+    "clang-22": (["clang-22", "ld.lld-22"], "clang-22 lld-22"),
+    "ccache": (["ccache"], "ccache"),
+    "chromium": (["chromium"], "chromium"),
+    "pocl": ([], "pocl-opencl-icd"),
+}
+# These come only with a vendor's toolkit, of gigabytes, which CI does not install.
+_VENDORS = {
+    "nvcc": (["nvcc", "g++"], "install g++ and the CUDA toolkit, and put its bin folder on PATH"),
+    "hipcc": (["hipcc"], "install ROCm, and put its bin folder on PATH"),
+}
+_FIND_POCL = "import pyopencl; assert 'PoCL' in pyopencl.get_platforms()[0].version"
+
+
+@functools.cache
+def has(tool):
+    if tool == "pocl":  # In another process, since a driver that is loaded does not survive a fork.
+        return subprocess.run([sys.executable, "-c", _FIND_POCL], capture_output=True).returncode == 0
+    return all(map(shutil.which, (_PACKAGED | _VENDORS)[tool][0]))
+
+
+def need(*tools):
+    __tracebackhide__ = True  # The summary then names the test, and not this line.
+    for tool in tools:
+        if has(tool):
+            continue
+        if tool in _VENDORS:
+            pytest.skip(f"needs {tool}: {_VENDORS[tool][1]}")
+        stop = pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip
+        stop(f"needs {tool}: on Debian, `apt-get install {_PACKAGED[tool][1]}`")
