@@ -8,7 +8,8 @@ from projects import Project
 from tools import need
 
 import tunewell as tw
-from tunewell.backends.c.support import SUPPORT_FILES, support_binary
+from tunewell.backends.c.program import SUPPORT_FILES
+from tunewell.backends.native.program import support_binary
 from tunewell.core import errors
 from tunewell.core.options import Options
 from tunewell.toolchain.binaries import BinaryCache, Shelf

@@ -6,7 +6,7 @@ from tunewell.core.version import __version__
 
 TYPE_CHECKING = False  # Importing `typing` takes milliseconds, in which the command cannot yet catch Ctrl-C.
 if TYPE_CHECKING:
-    from tunewell.backends.c.source import C
+    from tunewell.backends.c.program import C
     from tunewell.backends.cuda.source import CUDA
     from tunewell.backends.hip.source import HIP
     from tunewell.backends.opencl.source import OpenCL
@@ -53,7 +53,7 @@ __all__ = [
 
 # Names load on first use, so a program pays only for what it touches, and the worker starts without NumPy.
 _NAMES_BY_MODULE = {
-    "backends.c.source": ("C",),
+    "backends.c.program": ("C",),
     "backends.cuda.source": ("CUDA",),
     "backends.hip.source": ("HIP",),
     "backends.opencl.source": ("OpenCL",),

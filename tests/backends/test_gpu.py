@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import tunewell as tw
 from tunewell.backends.gpu.arrays import DeviceArray, mirrors
-from tunewell.backends.gpu.pieces import Span, pieces
+from tunewell.backends.gpu.memory import Span, pieces
 from tunewell.core.arrays import tensor_array
 
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tunewell as tw
-from tunewell.backends.c.prototype import read_prototype, read_signature
-from tunewell.toolchain.c_text import bare
+from tunewell.backends.native.prototype import read_prototype, read_signature
+from tunewell.toolchain.inputs import bare
 
 
 def read(text, entry="f", defines=(), tuned=("HINT", "BLOCK")):

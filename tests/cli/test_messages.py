@@ -9,7 +9,7 @@ import sys
 import pytest
 from databases import decided, measured, sample, tunewell, written
 
-from tunewell.backends.c.header import Winner, header
+from tunewell.backends.native.header import Winner, header
 from tunewell.backends.protocol import Recipe
 from tunewell.cli.common import tell
 from tunewell.core.errors import warn_once

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from tunewell.core.errors import FormatError
 from tunewell.core.text import decoded, sole_encoding
-from tunewell.toolchain.c_text import decode
-from tunewell.toolchain.headers import Headers
+from tunewell.toolchain.inputs import Headers, decode
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
@@ -54,7 +53,7 @@ def test_an_embedded_table_that_looks_like_utf_16_counts_byte_for_byte(tmp_path)
 
 def test_a_plain_source_or_store_needs_no_library():
     code = (
-        "import sys; from tunewell.toolchain.c_text import decode; from tunewell.store.json_file import *\n"
+        "import sys; from tunewell.toolchain.inputs import decode; from tunewell.store.json_file import *\n"
         "decode('// caf\\xe9'.encode()); decode_database(encode_database([], []), 'x')\n"
         "sys.exit('chardet' in sys.modules)"
     )

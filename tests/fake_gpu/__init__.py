@@ -24,7 +24,7 @@ from pathlib import Path
 import pytest
 from tools import need
 
-from tunewell.backends.c.templates import template_parameters
+from tunewell.backends.native.templates import template_parameters
 
 pytest.register_assert_rewrite("fake_gpu.suite", "fake_gpu.fake_suite")
 

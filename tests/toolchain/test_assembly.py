@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewell.toolchain.assembly.functions import INDIRECT
-from tunewell.toolchain.assembly.names import marked_functions, plain_name
+from tunewell.toolchain.assembly.functions import INDIRECT, plain_name
+from tunewell.toolchain.assembly.hints import marked_functions
 from tunewell.toolchain.assembly.output import Output
 
 CALLER = """

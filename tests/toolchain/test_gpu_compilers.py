@@ -15,18 +15,17 @@ import pytest
 from tools import need
 
 import tunewell as tw
-from tunewell.backends.c.unit import macros
 from tunewell.core.errors import BuildError, NoCompiler
 from tunewell.core.hints import Inline
 from tunewell.toolchain import compile_pool
 from tunewell.toolchain.binaries import Rejected
 from tunewell.toolchain.commands import in_parallel
 from tunewell.toolchain.gpu import hip, nvrtc_process
-from tunewell.toolchain.gpu.finding import find_cuda_compiler, find_hip_compiler
-from tunewell.toolchain.gpu.nvrtc import Nvrtc
-from tunewell.toolchain.gpu.nvrtc_files import find_library
+from tunewell.toolchain.gpu.hip import find_hip_compiler
+from tunewell.toolchain.gpu.nvcc import find_cuda_compiler
+from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
 from tunewell.toolchain.gpu.protocol import Unit
-from tunewell.toolchain.hint_marks import hint_mark
+from tunewell.toolchain.inputs import hint_mark, macros
 
 ORDINARY = """
 #include <stdint.h>

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from projects import ANSWER, CALL_ANSWER
 
 import tunewell as tw
-from tunewell.toolchain.c_text import bare
 from tunewell.toolchain.compiler import find_compiler
+from tunewell.toolchain.inputs import bare
 
 pytestmark = pytest.mark.usefixtures("primed")
 

@@ -10,11 +10,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from tunewell.core.errors import BuildError, NoCompiler
-from tunewell.toolchain.gpu import nvrtc_files
-from tunewell.toolchain.gpu.nvrtc import Nvrtc
+from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
 from tunewell.toolchain.gpu.protocol import Unit
 
-NEWEST = nvrtc_files.find_library()
+NEWEST = find_library()
 OF_PYTORCH = ["12.8", "13.0"]
 # Each uses its header, and the PTX shows that.
 SOURCES = {
@@ -63,7 +62,7 @@ def test_pytorch_s_wheels_are_enough_for_plain_kernels(release, monkeypatch):
     compiler = Nvrtc(library_of(release))
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(wheels_of(release))])
-        patch.setattr(nvrtc_files, "_toolkits", list)
+        patch.setattr("tunewell.toolchain.gpu.nvrtc._toolkits", list)
         assert compiler.include_folders[0].startswith(str(wheels_of(release).resolve()))
     assert built(compiler, "cuda_bf16.h").image and built(compiler, "cuda.h").image
     with pytest.raises(BuildError, match=r"(?s)crt/mma\.h.*tunewell\[cuda\]"):
@@ -94,7 +93,7 @@ def test_an_nvrtc_without_its_builtins_is_no_fault_of_a_config(tmp_path):
 
 @pytest.mark.parametrize(("driver", "major"), [("12080", "12"), ("13000", "13"), ("11080", "13")])
 def test_of_two_wheels_the_newer_is_taken_if_the_driver_can_load_its_code(project, driver, major):
-    code = "from tunewell.toolchain.gpu.nvrtc_files import find_library as find; "
+    code = "from tunewell.toolchain.gpu.nvrtc import find_library as find; "
     code += "sys.path.append(sys.argv[1]); say(find())"
     found = project.python(code, wheels_of("12.8"), FAKE_GPU_DRIVER=driver, **fake_gpu.environment())["value"]
     assert os.path.basename(found) == f"libnvrtc.so.{major}"

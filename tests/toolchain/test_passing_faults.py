@@ -9,12 +9,12 @@ import pytest
 from projects import SAXPY, ones, saxpy, statuses
 
 import tunewell as tw
-from tunewell.backends.c.loading import load_library
+from tunewell.backends.native.library import load_library
 from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import BuildError, Starved
 from tunewell.toolchain.commands import run_command
+from tunewell.toolchain.compile import failure
 from tunewell.toolchain.compile_pool import ask
-from tunewell.toolchain.scratch import failure
 
 LIBRARY = """
 import os

@@ -21,6 +21,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 AUTOCAST = "torch.autocast"
 ORDINARY_ALIGNMENT = 16  # The least that NumPy gives a new array, and the most that a GPU's loads need.
+MOST_ENTRIES = 1 << 16  # in any table of the warm path
+
+# A factor of 0 or 1 hides whatever is done with it, so each is a kind of its own. Others give None.
+real_kind: Callable[[Any], int | None] = {0.0: 0, 1.0: 1}.get
 
 
 class Sensitivity(NamedTuple):
@@ -48,6 +52,12 @@ class Watch(NamedTuple):
 
     def aligned_to(self, alignment: int) -> Watch:
         return self._replace(sensitivity=self.sensitivity._replace(alignment=alignment))
+
+    def number_reader(self, name: str, is_integer: bool) -> Callable[[Any], Hashable] | None:
+        """For a launcher written in C: from a number that is not `exact` to the small int in its key."""
+        if self.kinds is None:
+            return None
+        return self.kinds(name).__getitem__ if is_integer or name in self.bucketed else real_kind
 
 
 class Remote(NamedTuple):

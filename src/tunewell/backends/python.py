@@ -23,8 +23,7 @@ from tunewell.backends.protocol import (
     Source,
     Watch,
 )
-from tunewell.backends.python_gate import PythonGate
-from tunewell.backends.warm_keys import autocast_dtypes
+from tunewell.backends.warm_keys import PythonGate, autocast_dtypes
 from tunewell.core.arrays import Array, HostArray, array_of, arrays_in, is_tensor, tensor_array
 from tunewell.core.call import Call, Launching, Place
 from tunewell.core.domain import Parameter
@@ -151,7 +150,7 @@ class _Function(Program):
         return PythonGate(self.names, watch, miss)
 
     def device_probes(self) -> Probes:
-        from tunewell.backends.c.support import cpu_probes
+        from tunewell.backends.c.probes import cpu_probes
 
         return cpu_probes()
 

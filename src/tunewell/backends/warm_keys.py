@@ -1,4 +1,4 @@
-"""Boils a call's arguments down to a key, as quickly as Python can: by code written for their types."""
+"""The warm path in pure Python. Code written for the arguments' types boils them down to a key."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import ctypes
 import enum
 import functools
 import itertools
-import struct
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tunewell.backends.protocol import Watch
+from tunewell.backends.protocol import MOST_ENTRIES, OnMiss, Variant, Watch, real_kind
 from tunewell.core.arrays import (
     SCALARS,
     array_of,
@@ -22,15 +21,16 @@ from tunewell.core.arrays import (
     full_order_of,
     is_stateless,
     is_tensor,
+    layouts_are_known,
     order_of,
     packed_step,
     visible_in,
 )
+from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.options import SCOPE
-from tunewell.core.state import once
+from tunewell.core.pytorch import untraced
 
-MOST_ENTRIES = 1 << 16
 _MOST_COMPARED = 4
 _KNOWN_BY_IDENTITY = (
     "dtype",
@@ -46,9 +46,6 @@ UNREADABLE = (TypeError, RuntimeError, Error)  # What reading or hashing a key r
 Reader = Callable[[Any], Hashable]
 ReaderFor = Callable[[Any, bool], Reader | str | None]
 _KeyReader = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
-
-# A factor of 0 or 1 hides whatever is done with it, so each is a kind of its own. Others give None.
-real_kind: Callable[[Any], int | None] = {0.0: 0, 1.0: 1}.get
 
 
 class KeyCode(NamedTuple):
@@ -132,11 +129,43 @@ class WarmKeys:
         return KeyCode(unpacking, " and ".join(guards), ", ".join(parts), scope)
 
 
-def number_reader(name: str, is_integer: bool, watch: Watch) -> Reader | None:
-    """What a launcher written in C keeps of a number that is not `exact`: the small int that this gives."""
-    if watch.kinds is None:
-        return None
-    return watch.kinds(name).__getitem__ if is_integer or name in watch.bucketed else real_kind
+class PythonGate:
+    """The `Gate` of Python kernels, of an `Op`, and of any kernel where no launcher in C can be built.
+
+    `miss` is called for a key that it does not know. The other arguments are those of `WarmKeys`.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        watch: Watch,
+        miss: OnMiss,
+        reader_for: ReaderFor | None = None,
+        launcher: Callable[[Variant], Callable[..., Any]] = lambda variant: variant.launcher(),
+    ) -> None:
+        keys, self._launcher = WarmKeys(names, watch, reader_for), launcher
+        self._table: dict[Hashable, Callable[..., Any]] = {}
+        find = self._table.get
+
+        @untraced
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                run = find(key := keys.read(args, kwargs))
+            except UNREADABLE:
+                key = run = None
+            if run is None:
+                return miss(key, args, kwargs)
+            return run(*args, **kwargs) if kwargs else run(*args)
+
+        self.call, self.widen = call, keys.widen
+
+    def remember(self, key: Any, variant: Variant, call: Call) -> None:
+        self.remember_function(key, self._launcher(variant))
+
+    def remember_function(self, key: Any, function: Callable[..., Any]) -> None:
+        if len(self._table) >= MOST_ENTRIES:
+            self._table.clear()
+        self._table[key] = function
 
 
 def autocast_dtypes() -> tuple[tuple[str, str], ...]:
@@ -272,18 +301,6 @@ def _contents(kinds: Mapping[Any, int], value: Any) -> Hashable:
 
 def _may_hold_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple | dict) or any(map(is_tensor, arrays_in(value)))
-
-
-@once
-def layouts_are_known() -> bool:
-    """Whether objects and arrays lie in memory as the launchers take them to."""
-    if sys.implementation.name != "cpython" or struct.calcsize("P") != 8 or object.__basicsize__ != 16:
-        return False
-    array = np.zeros((2, 3), np.float32)
-    _, kind, data, rank, _, _, _, dtype, flags = struct.unpack("nPPiPPPPi", ctypes.string_at(id(array), 68))
-    found = kind, data, rank, dtype, flags & 0x503
-    expected = id(np.ndarray), array.__array_interface__["data"][0], 2, id(array.dtype), 0x501
-    return found == expected and ctypes.string_at(dtype + 24, 3) == b"ff="
 
 
 _marks = iter(range(sys.maxsize))  # Keys that different code has read never match.

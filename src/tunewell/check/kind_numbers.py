@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.backends.warm_keys import MOST_ENTRIES
+from tunewell.backends.protocol import MOST_ENTRIES
 from tunewell.check.kinds import LARGEST_DIVISOR, SMALL, VECTOR, all_tiles, own_tiles
 from tunewell.core.pytorch import untraced
 from tunewell.core.records import Config

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tunewell.backends.protocol import AUTOCAST, ORDINARY_ALIGNMENT, Sensitivity
-from tunewell.backends.warm_keys import real_kind
+from tunewell.backends.protocol import AUTOCAST, ORDINARY_ALIGNMENT, Sensitivity, real_kind
 from tunewell.core.arrays import SCALARS, Array, alignment_of, array_of, is_tensor, tensor_array, visible_in
 from tunewell.core.call import Call
 from tunewell.core.records import Config, Problem

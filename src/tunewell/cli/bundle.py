@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from tunewell.backends.c.support import SUPPORT_FILES, support_binary
+from tunewell.backends.c.program import SUPPORT_FILES
+from tunewell.backends.native.program import support_binary
 from tunewell.catalog.bundle import Bundle, pack
 from tunewell.catalog.bundle_contents import choose
 from tunewell.catalog.home import Home

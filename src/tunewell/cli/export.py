@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.backends.c.header import Winner, header
-from tunewell.backends.gpu.exporting import completed
+from tunewell.backends.gpu.export import completed
 from tunewell.backends.gpu.program import GpuProgram
 from tunewell.backends.gpu.protocol import NoDevice
+from tunewell.backends.native.header import Winner, header
 from tunewell.cli.common import KernelArgument, say, tell
 from tunewell.cli.decisions import by_problem
 from tunewell.cli.inputs import counted_as

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tunewell as tw
-from tunewell.backends.c.support import cpu_probes
+from tunewell.backends.c.probes import cpu_probes
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.home import Home
 from tunewell.cli.common import JsonOption, print_json, print_table, say
@@ -53,12 +53,10 @@ def cpu_peaks() -> dict[str, Any]:
 
 
 def _gpu_peaks(runtime: RuntimeName) -> tuple[str, dict[str, Any]]:
-    from tunewell.backends.gpu.probes import gpu_probes
-
     kind: Any = {RuntimeName.cuda: tw.CUDA, RuntimeName.hip: tw.HIP, RuntimeName.opencl: tw.OpenCL}[runtime]
     source = kind("\n", grid=1, block=1)
     device = source._driver().device.key
-    return device, _measured(device, gpu_probes(source))
+    return device, _measured(device, source._probes())
 
 
 def _measured(device: str, probes: Probes) -> dict[str, Any]:

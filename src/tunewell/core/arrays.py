@@ -5,9 +5,11 @@ The kinds are NumPy, PyTorch, CuPy, the buffer protocol and DLPack.
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import itertools
 import math
+import struct
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ import numpy as np
 
 from tunewell.core.errors import ArgumentError
 from tunewell.core.pytorch import as_non_leaf, has_memory, require_memory
+from tunewell.core.state import once
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -107,19 +110,6 @@ class HostArray(Array):
         if is_tensor(self.given) and self.view.dtype.name != self.dtype:
             return np.asarray(self.given.detach().float())
         return self.view.astype(np.float32) if self.is_float and self.view.dtype.kind == "V" else self.view
-
-
-def overlapping(extents: Sequence[tuple[int, int]]) -> list[list[int]]:
-    """The positions of these (low, high), in groups that overlap, each from the lowest."""
-    groups: list[list[int]] = []
-    end = 0
-    for position in sorted(range(len(extents)), key=extents.__getitem__):
-        low, high = extents[position]
-        if not groups or low >= end:
-            groups.append([])
-        groups[-1].append(position)
-        end = max(end, high)
-    return groups
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> str:
@@ -325,3 +315,15 @@ def arrays_in(value: Any) -> list[Any]:
 
 def _ends_are_scalars(items: list[Any] | tuple[Any, ...]) -> bool:
     return type(items[0]) in SCALARS and type(items[-1]) in SCALARS
+
+
+@once
+def layouts_are_known() -> bool:
+    """Whether objects and arrays lie in memory as the launchers take them to."""
+    if sys.implementation.name != "cpython" or struct.calcsize("P") != 8 or object.__basicsize__ != 16:
+        return False
+    array = np.zeros((2, 3), np.float32)
+    _, kind, data, rank, _, _, _, dtype, flags = struct.unpack("nPPiPPPPi", ctypes.string_at(id(array), 68))
+    found = kind, data, rank, dtype, flags & 0x503
+    expected = id(np.ndarray), array.__array_interface__["data"][0], 2, id(array.dtype), 0x501
+    return found == expected and ctypes.string_at(dtype + 24, 3) == b"ff="

@@ -12,7 +12,7 @@ import json
 import math
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
@@ -229,3 +229,16 @@ def duration(time_ms: float) -> str:
                 f"{time_ms / scale:.3g} {unit}" if time_ms < 999 * scale else f"{time_ms / scale:.0f} {unit}"
             )
     return f"{time_ms * 1e6:.3g} ns"
+
+
+def overlapping(extents: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """The positions of these (low, high), in groups that overlap, each from the lowest."""
+    groups: list[list[int]] = []
+    end = 0
+    for position in sorted(range(len(extents)), key=extents.__getitem__):
+        low, high = extents[position]
+        if not groups or low >= end:
+            groups.append([])
+        groups[-1].append(position)
+        end = max(end, high)
+    return groups

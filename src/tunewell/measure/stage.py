@@ -21,9 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewell.backends.gpu.arrays import Mirror, mirrors
-from tunewell.core.arrays import HostArray, array_of, is_tensor, overlapping
+from tunewell.core.arrays import HostArray, array_of, is_tensor
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError
+from tunewell.core.records import overlapping
 from tunewell.measure.sandbox import GUARD, NO_SHIFTS, PAGE, Arguments, Copier, Held, Shifts
 
 MOST_SHIFT = 64

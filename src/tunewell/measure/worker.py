@@ -13,7 +13,7 @@ import resource
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunewell.backends.gpu.protocol import DeviceError, DeviceLost, NoDevice
+from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, NoDevice
 from tunewell.core.children import Channel
 from tunewell.core.errors import BuildError, Starved
 
@@ -97,7 +97,7 @@ def serve(channel: Channel) -> None:
             answer = "starved", "the worker ran out of memory"
         except OSError as error:
             answer = "starved", str(error)
-        except DeviceLost as error:
+        except DeviceFault as error:
             answer = "crash", str(error)
         except DeviceError as error:
             answer = "launch_error", str(error)

@@ -75,8 +75,7 @@ def inspect(
 
 
 def _output(listing: CompilerOutput, seconds: float) -> Output:
-    from tunewell.toolchain.assembly.driver_binary import code_in
-    from tunewell.toolchain.assembly.output import Output
+    from tunewell.toolchain.assembly.output import Output, code_in
 
     if listing.assembly:
         return Output(listing.assembly, listing.entry, listing.log)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, Variant, Watch
-from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, ReaderFor, WarmKeys
+from tunewell.backends.protocol import MOST_ENTRIES, ORDINARY_ALIGNMENT, Gate, Variant, Watch
+from tunewell.backends.warm_keys import UNREADABLE, ReaderFor, WarmKeys
 from tunewell.catalog.layers import Catalog
 from tunewell.check.evidence import array_in
 from tunewell.check.kind_numbers import Kinds, Outline
@@ -91,7 +91,7 @@ class WarmPath:
 
         gate: Gate
         if self._declaration.has_rivals:
-            from tunewell.backends.python_gate import PythonGate
+            from tunewell.backends.warm_keys import PythonGate
 
             # It picks the solver, whose own gate then checks the arguments as it would for a kernel.
             gate = PythonGate(

@@ -209,7 +209,7 @@ class Declaration:
         """Its own `databases` and `selectors`, whose paths are taken from the declaring file."""
         if not any(self._shipped.values()):
             return self._shipped
-        from tunewell.toolchain.flags import located
+        from tunewell.toolchain.inputs import located
 
         return {
             role: [Path(located(path, self._folder)) for path in paths]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,13 +94,6 @@ class BinaryCache:
             if still_true():
                 self._put(key, binary)
             return binary
-
-    def texts_once(
-        self, key: str, make: Callable[[], Sequence[str]], still_true: Callable[[], bool]
-    ) -> list[str]:
-        """As `build_once`, for what a compiler says. With no image, it never goes into a bundle."""
-        kept = self.get(key) or self.build_once(key, lambda: Binary(b"", {"texts": make()}), still_true)
-        return list(kept.about["texts"])
 
     def _put(self, key: str, binary: Binary) -> None:
         data = seal(FORMAT, VERSION, json.dumps(binary.about).encode() + b"\n" + binary.image)

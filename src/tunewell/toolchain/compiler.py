@@ -6,9 +6,11 @@ import hashlib
 import os
 import re
 import shlex
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tunewell.core.errors import Error
+from tunewell.core.errors import Error, NoCompiler
 from tunewell.core.records import digest
 from tunewell.core.state import once
 from tunewell.toolchain.commands import run_command
@@ -28,8 +30,13 @@ _ENVIRONMENT = (
     "SOURCE_DATE_EPOCH",
 )
 _HEADER_ENVIRONMENT = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_LAUNCHERS = ("ccache", "sccache", "distcc")
 ASKING_SECONDS = 30.0
 _SAMPLE_BYTES = 1 << 20
+
+CODE_FLAGS = ("-fPIC", "-fvisibility=hidden")
+SHARED = ("-shared", *CODE_FLAGS, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")))
+CALLER = "<the call from Python>"  # Where the compiler says that the lines after the source are.
 
 
 class Compiler(NamedTuple):
@@ -47,6 +54,13 @@ class Compiler(NamedTuple):
             return os.path.basename(line)[:80]
         gnu = "Free Software Foundation" in self.fingerprint
         return f"{'clang' if 'clang' in line else 'gcc' if gnu else line.split()[0]} {versions[0]}"
+
+    def require(self) -> None:
+        if not self.found:
+            raise NoCompiler(
+                f"The C compiler {' '.join(self.command)!r} was not found. Install gcc or clang, name one "
+                "with $CC or `compiler=`, or serve from a bundle (`tunewell bundle`), which needs none."
+            )
 
 
 class Target(NamedTuple):
@@ -88,11 +102,7 @@ def _examine(name: str, search_path: str) -> Compiler:
         executable,
         *filter(None, (_which(word, search_path) for word in words[1:] if word[:1] != "-")),
     ]
-    if len(programs) == 1 and os.path.basename(os.path.realpath(executable)) in (
-        "ccache",
-        "sccache",
-        "distcc",
-    ):
+    if len(programs) == 1 and os.path.basename(os.path.realpath(executable)) in _LAUNCHERS:
         programs += filter(None, [_which(os.path.basename(executable), search_path, unlike=executable)])
     command = (executable, *words[1:])
     version = run_command([*command, "--version"], ASKING_SECONDS)
@@ -175,3 +185,13 @@ def _ask(
         backend = ""
     macros = "\n".join(sorted(answer.output.splitlines()))
     return Target(tuple(options), macros, searched_folders(answer.errors), backend)
+
+
+def native_flags(compiler: Compiler, language: str, flags: Sequence[str]) -> tuple[str, ...]:
+    """`-O3` for this CPU, unless `flags` name a CPU or the compiler cannot tell this one."""
+    native = ("-O3", "-march=native" if os.uname().machine in ("x86_64", "i686") else "-mcpu=native")
+    if any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
+        return ("-O3",)
+    if not resolve_target(compiler, language, (*native, *flags)).macros:
+        return ("-O3",) if resolve_target(compiler, language, ("-O3", *flags)).macros else native
+    return native

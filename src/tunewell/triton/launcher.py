@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
-from tunewell.backends.protocol import Watch
+from tunewell.backends.protocol import MOST_ENTRIES, Watch
 from tunewell.backends.triton.configs import unwrapped
 from tunewell.backends.triton.program import launch_of, require_no_conflict
-from tunewell.backends.warm_keys import MOST_ENTRIES, UNREADABLE, WarmKeys
+from tunewell.backends.warm_keys import UNREADABLE, WarmKeys
 from tunewell.core.arrays import arrays_in, is_stateless, is_tensor
 from tunewell.core.options import options
 from tunewell.core.pytorch import unobserved, untraced

@@ -16,7 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tunewell.backends.native.library import load_library
+from tunewell.backends.protocol import Probes
+from tunewell.core.device import host_device
+from tunewell.core.device_lock import timing
 from tunewell.core.errors import Error
+from tunewell.toolchain.binaries import Shelf
+from tunewell.toolchain.compile import compile_library
+from tunewell.toolchain.compiler import find_compiler, native_flags
 
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS: tuple[str, ...] = ("-ffp-contract=fast",)  # Clang before 14 would not fuse multiply and add.
@@ -45,6 +52,18 @@ class _Burst(NamedTuple):
 
     peak: str
     run: Callable[[int, Any], object]
+
+
+def cpu_probes() -> Probes:
+    return Probes(PROBE_VERSION, _build_and_run)
+
+
+def _build_and_run(shelf: Shelf) -> dict[str, Any]:
+    compiler = find_compiler(None)
+    flags = (*native_flags(compiler, "c", ()), *FLAGS, "-fvisibility=default")
+    image = compile_library(compiler, "c", SOURCE.read_text(), flags, (), shelf.seconds)
+    with timing():
+        return run_probes(load_library(image), host_device().units)
 
 
 def run_probes(library: ctypes.CDLL, units: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tunewell.backends.capture import relaxed
-from tunewell.backends.gpu.protocol import DeviceError, DeviceFull, DeviceLost, Limits, NoDevice
+from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, DeviceFull, Limits, NoDevice
 from tunewell.core.device import Device
 
 _OUT_OF_MEMORY, _NOT_INITIALISED, _UNAVAILABLE = 2, 3, 46
@@ -21,7 +21,7 @@ _UNLOADABLE = frozenset({200, 209, 222})
 
 
 # How a worker finds the caller's card: the value in `Api.address`, `Api.masks`, its UUID and its index.
-Place = tuple[Any, Mapping[str, str | None], bytes, int]
+Card = tuple[Any, Mapping[str, str | None], bytes, int]
 
 
 def set_masks(masks: Mapping[str, str | None]) -> None:
@@ -44,7 +44,7 @@ class Api(ABC):
     context_name: str
     capture_mode_name: str
     opts_in: bool  # Whether a kernel must ask for more shared memory than every device has.
-    address: tuple[str, Any]  # The module whose `open_driver` takes this value in a `Place`.
+    address: tuple[str, Any]  # The module whose `open_driver` takes this value in a `Card`.
 
     def start(self) -> None:
         self._process = os.getpid()
@@ -92,7 +92,7 @@ class Api(ABC):
                 "and use mode='serve' here."
             )
         if status in _LASTING:
-            return DeviceLost(
+            return DeviceFault(
                 f"{said} A kernel has faulted, and this process cannot use the GPU again. Check the "
                 "kernel's indices against its grid and arrays."
             )

@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tunewell.backends.cuda.api import Api, Place, set_masks
-from tunewell.backends.cuda.driver import Driver, driver_of, spelt_uuid
+from tunewell.backends.cuda.api import Api, Card, set_masks
+from tunewell.backends.cuda.driver import StreamDriver, driver_of, spelt_uuid
 from tunewell.backends.gpu.protocol import Limits, NoDevice
 from tunewell.core.device import Device
 from tunewell.core.errors import MissingExtra
@@ -110,8 +110,8 @@ class Bindings(Api):
 _bindings = once(Bindings)
 
 
-def open_driver(place: Place | None = None) -> Driver:
-    """The current device, unless `place` is the one that a driver's `address` gave."""
-    if place:
-        set_masks(place[1])
-    return driver_of(_bindings(), place)
+def open_driver(card: Card | None = None) -> StreamDriver:
+    """The current device, unless `card` is the one that a driver's `address` gave."""
+    if card:
+        set_masks(card[1])
+    return driver_of(_bindings(), card)

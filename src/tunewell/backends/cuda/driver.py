@@ -1,17 +1,19 @@
-"""One GPU, of either vendor."""
+"""One GPU of either vendor, its streams, and the kernels that run on them."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import re
 import struct
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tunewell.backends.cuda.api import Api, Place
-from tunewell.backends.cuda.stream import Stream
-from tunewell.backends.gpu.protocol import Geometry
+from tunewell.backends.cuda.api import Api, Card
+from tunewell.backends.gpu.protocol import POINTER, Code, Geometry
 from tunewell.core.errors import ArgumentError
-from tunewell.core.state import lazy, once
+from tunewell.core.state import ForkSafeLock, lazy, once
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 
     from tunewell.core.arrays import Array
     from tunewell.toolchain.gpu.protocol import GpuCompiler
+
+_MOST_THREADS, _STATIC_SHARED, _MOST_DYNAMIC_SHARED = 0, 1, 8  # of a function's attributes
+_PLAIN_SHARED = 48 << 10
+_SLOT = 8
+_SMALL = 64 << 10  # All of constant memory. To copy so little on the host is quicker than to wait.
 
 
 @once
@@ -30,7 +37,7 @@ def _libraries() -> ModuleType:
     return libraries
 
 
-class Driver:
+class StreamDriver:
     def __init__(self, api: Api, index: int) -> None:
         self.api, self.index = api, index
         self.device, self.limits = api.device(index), api.limits(index)
@@ -39,7 +46,7 @@ class Driver:
         self.gpu = spelt_uuid(api.uuid(index)) or None
 
     @lazy
-    def address(self) -> tuple[str, Place]:
+    def address(self) -> tuple[str, Card]:
         api, (module, library) = self.api, self.api.address
         return module, (library, api.masks(), api.uuid(self.index), self.index)
 
@@ -134,13 +141,162 @@ class Driver:
         return launch
 
 
-_driver = once(Driver)
+_driver = once(StreamDriver)
 
 
-def driver_of(api: Api, place: Place | None) -> Driver:
+def driver_of(api: Api, card: Card | None) -> StreamDriver:
     api.require_own_process()
-    return _driver(api, api.index_of_card(*place[2:]) if place else api.current_index())
+    return _driver(api, api.index_of_card(*card[2:]) if card else api.current_index())
 
 
 def spelt_uuid(uuid: bytes) -> str:
     return re.sub(r"(.{8})(.{4})(.{4})(.{4})(.{12})", r"\1-\2-\3-\4-\5", uuid.hex())
+
+
+class Slots(threading.local):
+    """A launch's arguments, and the pointers to them that the driver takes. Each thread has its own."""
+
+    def __init__(self, count: int) -> None:
+        self.values = (ctypes.c_uint64 * count)()
+        first = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + count * _SLOT, _SLOT))
+        self.address = ctypes.addressof(self._pointers) if count else 0
+
+
+class ModuleFunction:
+    """It is never unloaded: that waits for the whole device, and a captured graph may still run it."""
+
+    def __init__(self, stream: Stream, code: Code, slots: str) -> None:
+        self._home, self._names, self._image = stream, code.symbols, code.image  # HIP reads it later.
+        self.context = stream.context
+        self._module = stream.call("ModuleLoadData", code.image)
+        self.handle: int = stream.call("ModuleGetFunction", self._module, code.entry.encode())
+        self.most_threads: int = stream.call("FuncGetAttribute", _MOST_THREADS, self.handle)
+        self.static_shared: int = stream.call("FuncGetAttribute", _STATIC_SHARED, self.handle)
+        self._most_shared, self._lock = _PLAIN_SHARED - self.static_shared, ForkSafeLock()
+        self.pointers = [at for at, each in enumerate(slots) if each == POINTER]
+        padded = [f"{each}{_SLOT - struct.calcsize('=' + each)}x" for each in slots.replace(POINTER, "Q")]
+        self.layout, self.slots = struct.Struct("=" + "".join(padded)), Slots(len(slots))
+
+    def symbol(self, name: str) -> tuple[int, int]:
+        with self._home.api.beside_capture():  # The driver may load a module's data only now.
+            address, size = self._home.call("ModuleGetGlobal", self._module, self._names[name].encode())
+        return address, size
+
+    def allow(self, shared: int) -> None:
+        """Let launches have this much dynamic shared memory. The allowance never shrinks."""
+        if shared > self._most_shared and self._home.api.opts_in:
+            with self._lock, self._home.api.beside_capture():
+                most = max(shared, self._most_shared)
+                self._home.call("FuncSetAttribute", self.handle, _MOST_DYNAMIC_SHARED, most)
+                self._most_shared = most
+
+
+class Stream:
+    """`handle` 0 is the default stream. Memory is an address."""
+
+    def __init__(
+        self, api: Api, context: int, handle: int, is_private: bool, is_capturing: Callable[[], bool]
+    ) -> None:
+        self.api, self.context, self.is_private = api, context, is_private
+        self.handle, self._is_capturing = handle, is_capturing
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """A thread with no context keeps this one, as it would after any call of CUDA's runtime."""
+        before = self.api.current_context()
+        if before != self.context:
+            self.api.make_current(self.context)
+        try:
+            yield
+        finally:
+            if before is not None and before != self.context:
+                self.api.make_current(before)
+
+    def call(self, name: str, *args: Any) -> Any:
+        with self.entered():
+            return self.api.call(name, *args)
+
+    def _refuse_in_capture(self) -> None:
+        # Said before the driver can spoil the capture, or record an address that will not last.
+        if self._is_capturing():
+            raise ArgumentError(
+                "An array in the host's memory cannot be used while a graph is being captured. "
+                "Copy it to the GPU before the capture begins."
+            )
+
+    def load(self, code: Code, slots: str) -> ModuleFunction:
+        with self.api.beside_capture():
+            return ModuleFunction(self, code, slots)
+
+    def allocate(self, size: int) -> int:
+        self._refuse_in_capture()
+        return int(self.call("MemAlloc", max(size, 1)))
+
+    def free(self, memory: int) -> None:
+        self.call("MemFree", memory)
+
+    def locate(self, array: Array) -> tuple[int, int]:
+        return array.address, 0
+
+    def pointer(self, memory: int, offset: int, size: int) -> int:
+        return memory + offset
+
+    def upload(self, memory: int, offset: int, address: int, size: int) -> None:
+        if size:
+            self._refuse_in_capture()
+            # Pinned memory would be read only when the copy runs. Any other is read before the call returns.
+            own = ctypes.string_at(address, size) if size <= _SMALL else None
+            self.call("MemcpyHtoDAsync", memory + offset, own or address, size, self.handle)
+            if own is None:
+                self.finish()
+
+    def download(self, memory: int, offset: int, address: int, size: int) -> None:
+        if size:
+            self.call("MemcpyDtoHAsync", address, memory + offset, size, self.handle)
+        self.finish()
+
+    def copy(self, to: int, to_offset: int, source: int, source_offset: int, size: int) -> None:
+        if size:
+            self.call("MemcpyDtoDAsync", to + to_offset, source + source_offset, size, self.handle)
+
+    def clear(self, memory: int, size: int) -> None:
+        if size:
+            self.call("MemsetD8Async", memory, 0, size, self.handle)
+
+    def launch(self, function: Any, geometry: Geometry, values: Sequence[Any]) -> None:
+        self.call("LaunchKernel", *self._launch_arguments(function, geometry, values))
+
+    def timed(self, function: Any, geometry: Geometry, values: Sequence[Any]) -> Callable[[], float]:
+        arguments, call = self._launch_arguments(function, geometry, values), self.api.call
+        with self.entered():
+            start, end = call("EventCreate", 0), call("EventCreate", 0)
+            # Nothing else comes between these, since an idle GPU would count the delay as the kernel's.
+            call("EventRecord", start, self.handle)
+            call("LaunchKernel", *arguments)
+            call("EventRecord", end, self.handle)
+
+        def nanoseconds() -> float:
+            with self.entered():
+                status, milliseconds = self.api.attempt("EventElapsedTime", start, end)
+                if status:
+                    raise self.api.error("EventElapsedTime", status)
+                call("EventDestroy", start)
+                call("EventDestroy", end)
+            return float(milliseconds) * 1e6
+
+        return nanoseconds
+
+    def _launch_arguments(
+        self, function: ModuleFunction, geometry: Geometry, values: Sequence[Any]
+    ) -> list[int]:
+        function.allow(geometry.shared)
+        function.layout.pack_into(function.slots.values, 0, *values)
+        sizes = [*geometry.grid, *geometry.block, geometry.shared]
+        return [function.handle, *sizes, self.handle, function.slots.address, 0]
+
+    def finish(self) -> None:
+        self.call("StreamSynchronize", self.handle)
+
+    def finish_earlier_work(self) -> None:
+        self.call("CtxSynchronize")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from tunewell.backends.gpu.source import GpuSource
+from tunewell.backends.gpu.program import GpuSource
 from tunewell.core.errors import Error
 
 if TYPE_CHECKING:
-    from tunewell.backends.cuda.driver import Driver
-    from tunewell.backends.gpu.program import GpuProgram
+    from tunewell.backends.cuda.driver import StreamDriver
+    from tunewell.backends.gpu.arguments import GpuBinder
     from tunewell.backends.protocol import Gate, OnMiss, Watch
     from tunewell.toolchain.binaries import Shelf
     from tunewell.toolchain.gpu.protocol import GpuCompiler
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 class StreamSource(GpuSource):
     """What `tw.CUDA` and `tw.HIP` share."""
 
-    def _gate(self, program: GpuProgram, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
-        from tunewell.backends.cuda.native_gate import native_gate
+    def _gate(self, binder: GpuBinder, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
+        from tunewell.backends.cuda.gate import native_gate
 
-        return native_gate(program, watch, miss, shelf)
+        return native_gate(binder, watch, miss, shelf) or super()._gate(binder, watch, miss, shelf)
 
 
 class CUDA(StreamSource):
@@ -37,13 +37,13 @@ class CUDA(StreamSource):
     _dialect = "cuda"
     _arch_flags = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code", "--gpu-code")
 
-    def _driver(self) -> Driver:
+    def _driver(self) -> StreamDriver:
         from tunewell.backends.cuda.bindings import open_driver
 
         return open_driver()
 
     def _find_compiler(self) -> GpuCompiler:
-        from tunewell.toolchain.gpu.finding import find_cuda_compiler
+        from tunewell.toolchain.gpu.nvcc import find_cuda_compiler
 
         return find_cuda_compiler(self._compiler)
 

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tunewell.backends.c.arguments import Binder
-from tunewell.backends.c.prototype import Argument, Prototype
-from tunewell.backends.c.reading import Reading
-from tunewell.backends.c.types import VOID
 from tunewell.backends.gpu.arrays import DeviceArray, GpuPlace
-from tunewell.backends.gpu.protocol import LOCAL, POINTER
+from tunewell.backends.gpu.protocol import LOCAL, POINTER, QUEUE, Driver
+from tunewell.backends.native.arguments import Binder
+from tunewell.backends.native.program import NativeProgram
+from tunewell.backends.native.prototype import VOID, Argument, Prototype
 from tunewell.core.arrays import Array
 from tunewell.core.call import Call
 from tunewell.core.errors import BuildError, Error, did_you_mean
+from tunewell.core.state import once
+from tunewell.toolchain.inputs import Dialect
 
-if TYPE_CHECKING:
-    from tunewell.backends.gpu.source import GpuSource
-
-QUEUE = "queue"
 _CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
     f"{sign}int{bits}": code.upper() if sign else code
     for sign in ("", "u")
@@ -30,19 +27,66 @@ _CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
 _LARGEST_ALIGNMENT = 16
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
+_ELEMENTS = {
+    "char": "char",
+    "uchar": "unsigned char",
+    "short": "short",
+    "ushort": "unsigned short",
+    "int": "int",
+    "uint": "unsigned",
+    "long": "long",
+    "ulong": "unsigned long",
+    "float": "float",
+    "double": "double",
+    "half": "_Float16",
+}
+_OPENCL = {
+    "uchar": "unsigned char",
+    "half": "_Float16",
+    "local": "__local",
+    **dict.fromkeys(("constant", "__constant"), "const"),
+    **dict.fromkeys(("kernel", "__kernel", "global", "__global", "private", "__private"), ""),
+}
+_CUDA = {
+    **dict.fromkeys(("half", "__half"), "_Float16"),
+    **dict.fromkeys(("nv_bfloat16", "__nv_bfloat16", "hip_bfloat16", "__hip_bfloat16"), "__bf16"),
+    **dict.fromkeys(("nv_bfloat162", "__nv_bfloat162", "__hip_bfloat162"), "vector 2 __bf16"),
+    **dict.fromkeys(("cuComplex", "cuFloatComplex", "hipComplex", "hipFloatComplex"), "float _Complex"),
+    **dict.fromkeys(("cuDoubleComplex", "hipDoubleComplex"), "double _Complex"),
+    **dict.fromkeys(("__global__", "__device__", "__constant__", "__grid_constant__"), ""),
+    "__half2": "vector 2 _Float16",
+}
+_SPELLINGS = {"float32": "float", "float64": "double", "bool": "bool"} | {
+    f"{sign}int{bits}": f"{'unsigned' if sign else 'signed'} {name}"
+    for sign in ("", "u")
+    for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
+}
+_HALVES = {
+    "cuda": {"float16": "__half", "bfloat16": "__nv_bfloat16"},
+    "hip": {"float16": "_Float16", "bfloat16": "__bf16"},
+}
+
 
 class GpuBinder(Binder):
-    """Its prototype is what the caller passes: the kernel's `own` arguments, then those for `symbols`."""
+    """Its prototype is what the caller passes: the kernel's `own` arguments, then those for `symbols`.
+
+    `driver` gives the driver of the current device.
+    """
 
     _ARRAYS = "a NumPy array, or an array on the device"
 
     def __init__(
-        self, source: GpuSource, kernel: str, reading: Reading, texts: Sequence[str], key: Collection[str]
+        self,
+        program: NativeProgram,
+        key: Collection[str],
+        symbols: Mapping[str, str],
+        driver: Callable[[], Driver],
     ) -> None:
-        self._reading, self._driver = reading, source._driver
-        whole = reading.prototype()
+        self._program, self.driver, kernel = program, driver, program.kernel
+        is_opencl = program.dialect == "opencl"
+        whole = program.prototype()
         if whole.result.type not in (VOID, None):
-            raise Error(f"{reading.entry} returns a value, so it is not a kernel. Name that with `entry=`.")
+            raise Error(f"{program.entry} returns a value, so it is not a kernel. Name that with `entry=`.")
         self._locals = [at for at, each in enumerate(whole.arguments) if each.is_local]
         if len(self._locals) > 1:
             raise Error(
@@ -50,20 +94,22 @@ class GpuBinder(Binder):
                 "declare the others in the kernel's body."
             )
         own = [each for each in whole.arguments if not each.is_local]
-        self.symbols = dict(source._symbols)  # The argument that fills each.
-        if source._dialect == "opencl":
+        self.symbols = dict(symbols)  # The argument that fills each.
+        if is_opencl:
             own, self.symbols = _renamed(kernel, own, self.symbols), {}
         self.own = len(own)
         extra = {
-            name: _symbol(reading, texts, symbol)._replace(name=name, is_output=False)
+            name: _symbol(program, symbol)._replace(name=name, is_output=False)
             for symbol, name in self.symbols.items()
             if all(each.name != name for each in own)
         }
-        super().__init__(kernel, Prototype((*own, *extra.values()), whole.result), source._sizes, key, texts)
-        self._keywords = set(source._symbols.values()) - {each.name for each in whole.arguments}
+        super().__init__(
+            kernel, Prototype((*own, *extra.values()), whole.result), program.sizes, key, program.bare_texts
+        )
+        self._keywords = set(symbols.values()) - {each.name for each in whole.arguments}
         self.by_position = sorted(self.names, key=self._keywords.__contains__)
-        self.sized = set(source._sizes)
-        self._takes_queue = source._dialect == "opencl" and QUEUE not in self.names
+        self.sized = set(program.sizes)
+        self._takes_queue = is_opencl and QUEUE not in self.names
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         kwargs = dict(kwargs)
@@ -78,7 +124,7 @@ class GpuBinder(Binder):
                 kwargs={name: value for name, value in call.named.items() if name in self._keywords},
             )
         on_device = [each for each in call.arrays.values() if isinstance(each, DeviceArray)]
-        driver = self._driver()
+        driver = self.driver()
         queue = driver.queue(on_device, given)
         for array in on_device:
             array.queue = queue
@@ -90,7 +136,7 @@ class GpuBinder(Binder):
         for argument in self.prototype.arguments:
             alias = argument.alias
             if argument.type is None and not argument.is_opaque:
-                settled = self._reading.declared(f"{alias} *x", defines)
+                settled = self._program.declared(f"{alias} *x", defines)
                 argument = argument._replace(type=settled.type, is_opaque=settled.is_opaque)
             if not argument.is_array:
                 codes += self._code(argument, call)
@@ -121,7 +167,7 @@ class GpuBinder(Binder):
         return _CODES[dtype]
 
     def _described(self, argument: Argument, value: Any) -> Array:
-        driver = self._driver()
+        driver = self.driver()
         if isinstance(value, np.ndarray) or (array := driver.array_of(value, argument.name)) is None:
             return super()._described(argument, value)
         if not array.dtype:  # Plain memory holds what the kernel says it does.
@@ -167,15 +213,30 @@ def _renamed(kernel: str, own: list[Argument], symbols: Mapping[str, str]) -> li
     return [each._replace(name=symbols.get(each.name, each.name)) for each in own]
 
 
-def _symbol(reading: Reading, texts: Sequence[str], symbol: str) -> Argument:
-    """As its declaration has it. One that cannot be read takes any array."""
+def _symbol(program: NativeProgram, symbol: str) -> Argument:
+    """The argument that fills a symbol, typed by its declaration. Failing that, it takes any array."""
     name = re.escape(symbol.rpartition("::")[2])
     pattern = (
         rf"([^;{{}}()\n]*__(?:constant|device)__(?:__align__\(\d+\)|[^;{{}}(),=])*?)\b{name}\b ?([\[;=])"
     )
-    for text in texts:
+    for text in program.bare_texts:
         if found := re.search(pattern, text):
-            declared = reading.declared(f"{found[1]} *x")
+            declared = program.declared(f"{found[1]} *x")
             is_array = found[2] == "[" or declared.is_opaque or not declared.type
             return declared._replace(is_array=is_array, is_opaque=declared.is_opaque or not declared.type)
     return Argument(symbol, None, "", is_array=True, is_opaque=True)
+
+
+def spelling_of(dtype: str, dialect: Dialect) -> str | None:
+    return _HALVES.get(dialect, {}).get(dtype) or _SPELLINGS.get(dtype)
+
+
+@once
+def prelude(dialect: Dialect) -> str:
+    """The words of OpenCL C, CUDA or HIP, defined in terms that the reader of C prototypes knows."""
+    lengths = (2, 3, 4, 8, 16) if dialect == "opencl" else (2, 3, 4)
+    vectors = {
+        f"{name}{length}": f"vector {length} {each}" for name, each in _ELEMENTS.items() for length in lengths
+    }
+    words = vectors | (_OPENCL if dialect == "opencl" else _CUDA)
+    return "\n".join(f"#define {word} {meaning}".rstrip() for word, meaning in words.items())

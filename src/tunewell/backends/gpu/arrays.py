@@ -1,21 +1,20 @@
-"""The caller's arrays on a device, and their mirrors on the host, from which trials are staged."""
+"""A GPU call's arrays: where it runs, their mirrors on the host for trials, and their way to a launch."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tunewell.backends.gpu.pieces import ALIGNMENT
+from tunewell.backends.gpu.memory import ALIGNMENT, Span, pieces
 from tunewell.backends.gpu.protocol import Driver, Queue
-from tunewell.core.arrays import Array, HostArray, is_tensor, overlapping
+from tunewell.core.arrays import Array, HostArray, is_tensor
 from tunewell.core.call import Call
 from tunewell.core.device import Device
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from tunewell.core.records import overlapping
 
 _ADDED_TO_NUMPY = 2
 
@@ -100,3 +99,39 @@ def _dtype(array: Array) -> np.dtype[Any]:
         if (named := np.dtype(array.dtype)).isbuiltin != _ADDED_TO_NUMPY:
             return named
     return np.dtype(f"int{8 * array.itemsize}")
+
+
+def pointers_to(
+    queue: Queue, arrays: dict[str, Array], outputs: Sequence[str], afterwards: contextlib.ExitStack
+) -> dict[str, Any]:
+    """Host arrays are copied to the device now, and the outputs among them back, if the launch is made."""
+    pointers = {
+        name: queue.pointer(*queue.locate(array), bytes_of(array))
+        for name, array in arrays.items()
+        if isinstance(array, DeviceArray)
+    }
+    names = [name for name in arrays if name not in pointers]
+    spans = [Span(arrays[name].address, bytes_of(arrays[name]), name in outputs) for name in names]
+    downloads = []
+    for piece in pieces(spans):
+        whole = piece.span
+        afterwards.callback(queue.free, memory := queue.allocate(max(whole.size, 1)))
+        if whole.size:
+            queue.upload(memory, 0, whole.address, whole.size)
+        for member, pointer in piece.pointers(spans, queue, memory).items():
+            pointers[names[member]] = pointer
+            address, size, is_written = spans[member]
+            downloads += [(memory, address - whole.address, address, size)] if is_written and size else []
+
+    def collect(failure: object, *_: object) -> None:
+        for download in () if failure else downloads:
+            queue.download(*download)
+        queue.finish()
+
+    if names:
+        afterwards.push(collect)
+    return pointers
+
+
+def bytes_of(array: Array) -> int:
+    return array.size * array.itemsize

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tunewell.backends.gpu.protocol import Geometry, Limits, Triple
+from tunewell.backends.gpu.protocol import Driver, Geometry, Limits, Triple
+from tunewell.core.call import Call
+from tunewell.core.device import Device
 from tunewell.core.errors import Error
-from tunewell.core.records import canonical, plain
+from tunewell.core.records import Config, canonical, describe, plain
 
 _EXAMPLES = {"grid": "lambda p: -(-p['n'] // p['BLOCK'])", "block": "lambda p: p['BLOCK']"}
 
 
 class Extents:
-    def __init__(self, kernel: str, declared: Mapping[str, Any]) -> None:
-        self._kernel, self._declared = kernel, declared
+    """A kernel's `grid`, `block` and `shared`. `arch_fault` says why its binaries cannot run on a device."""
+
+    def __init__(
+        self, kernel: str, declared: Mapping[str, Any], arch_fault: Callable[[Device], str | None]
+    ) -> None:
+        self._kernel, self._declared, self._arch_fault = kernel, declared, arch_fault
 
     def digests(self) -> dict[str, str]:
         """Part of the source, for decisions: another geometry is another kernel."""
@@ -30,10 +36,19 @@ class Extents:
             if callable(extent) or np.any(extent)
         }
 
-    def geometry(self, values: Mapping[str, Any], read: set[str]) -> Geometry:
+    def geometry(self, config: Config, call: Call, read: set[str]) -> Geometry:
         """`read` gains the names that were looked at."""
-        seen = _Seen(values, read)
+        seen = _Seen({"device": call.place.device, **call.named, **config}, read)
         return Geometry(self._triple("grid", seen), self._triple("block", seen), self._bytes(seen))
+
+    def fault(self, geometry: Geometry, driver: Driver) -> str | None:
+        """Why this device cannot launch it."""
+        return self._arch_fault(driver.device) or excess(geometry, driver.limits)
+
+    def refusal(self, config: Config, geometry: Geometry, driver: Driver) -> str | None:
+        """`fault` as a whole message."""
+        fault = self.fault(geometry, driver)
+        return fault and f"{self._kernel} cannot be launched with {describe(config)}: {fault}"
 
     def known(self, values: Mapping[str, Any], read: set[str]) -> tuple[dict[str, Any], dict[str, str]]:
         """Each of the three that follows from these values alone, and why each other does not."""
@@ -100,7 +115,7 @@ def _is_whole(value: object) -> bool:
 
 
 class _Seen(Mapping[str, Any]):
-    """NumPy's scalars become Python's, which cannot overflow."""
+    """Notes which names are read. NumPy's scalars become Python's, which cannot overflow."""
 
     def __init__(self, values: Mapping[str, Any], read: set[str]) -> None:
         self.values_by_name, self._read = values, read

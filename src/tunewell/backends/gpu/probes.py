@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tunewell.backends.gpu.protocol import Code, Driver, Geometry, Memory
-from tunewell.backends.protocol import Probes
 from tunewell.core.device_lock import timing
 from tunewell.core.errors import BuildError
 from tunewell.toolchain.binaries import Shelf
-from tunewell.toolchain.gpu.protocol import Unit
-
-if TYPE_CHECKING:
-    from tunewell.backends.gpu.source import GpuSource
+from tunewell.toolchain.gpu.protocol import GpuCompiler, Unit
 
 PROBE_VERSION = 1
 
@@ -50,12 +45,8 @@ KERNEL void probe(GLOBAL const {word} *from, GLOBAL {word} *to) {{ to[INDEX] = f
 """
 
 
-def gpu_probes(source: GpuSource) -> Probes:
-    return Probes(PROBE_VERSION, functools.partial(_run, source))
-
-
-def _run(source: GpuSource, shelf: Shelf) -> dict[str, Any]:
-    with _Prober(source, shelf) as prober:
+def run_probes(driver: Driver, compiler: GpuCompiler, shelf: Shelf) -> dict[str, Any]:
+    with _Prober(driver, compiler, shelf) as prober:
         gflops = {"float32": prober.gflops("float", "f")}
         with contextlib.suppress(BuildError):  # Some OpenCL devices have no doubles.
             gflops["float64"] = prober.gflops("double", "d")
@@ -64,14 +55,14 @@ def _run(source: GpuSource, shelf: Shelf) -> dict[str, Any]:
 
 
 class _Prober(contextlib.ExitStack):
-    def __init__(self, source: GpuSource, shelf: Shelf) -> None:
+    def __init__(self, driver: Driver, compiler: GpuCompiler, shelf: Shelf) -> None:
         super().__init__()
-        self._driver: Driver = source._driver()
-        self._queue, self._compiler, self._shelf = self._driver.queue([]), source._find_compiler(), shelf
-        self._prelude = _OPENCL if source._dialect == "opencl" else _CUDA
+        self._driver, self._queue, self._compiler, self._shelf = driver, driver.queue([]), compiler, shelf
+        is_opencl = driver.device.runtime == "opencl"
+        self._prelude = _OPENCL if is_opencl else _CUDA
         self._threads = min(_THREADS, self._driver.limits.threads)
         # A CPU reaches its peak only through vector types.
-        self._is_cpu = source._dialect == "opencl" and not self._driver.cache_bytes
+        self._is_cpu = is_opencl and not self._driver.cache_bytes
 
     def gflops(self, scalar: str, code: str) -> float:
         itemsize = 4 if code == "f" else 8

@@ -7,6 +7,7 @@ so that module should import little.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Triple = tuple[int, int, int]
 Memory = Any  # The driver's handle on device memory: an address, or an OpenCL buffer.
 POINTER, LOCAL = "P", "L"
+QUEUE = "queue"  # The keyword by which a call names an OpenCL queue.
 
 
 class NoDevice(Error):
@@ -31,7 +33,7 @@ class DeviceError(Error):
     """The driver refused something, and can still be used."""
 
 
-class DeviceLost(DeviceError):
+class DeviceFault(DeviceError):
     """A kernel has faulted, and this process cannot use the device again."""
 
 
@@ -186,3 +188,16 @@ class Driver(Protocol):
         does not fit its slot, the arguments must go to `slow`, which words the error. OpenCL's `queue`, if
         it was given, is the last of `args`, and may come by that keyword.
         """
+
+
+def require_room(function: Function, geometry: Geometry, limits: Limits) -> None:
+    """The limits that only the compiled kernel can tell."""
+    if (threads := math.prod(geometry.block)) > function.most_threads:
+        raise DeviceError(
+            f"Its block has {threads} threads, and the compiled kernel allows {function.most_threads}. "
+            "Use fewer threads or registers."
+        )
+    if (shared := function.static_shared + geometry.shared) > limits.shared:
+        raise DeviceError(
+            f"It needs {shared} bytes of shared memory, and the device has {limits.shared}. Use less."
+        )

@@ -7,19 +7,19 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tunewell.backends.gpu.functions import require_room, symbol_filler
-from tunewell.backends.gpu.pieces import ALIGNMENT, Span, pieces
+from tunewell.backends.gpu.memory import ALIGNMENT, Span, pieces, symbol_filler
 from tunewell.backends.gpu.protocol import (
     POINTER,
     Code,
     DeviceError,
+    DeviceFault,
     DeviceFull,
-    DeviceLost,
     Driver,
     Geometry,
     Memory,
     NoDevice,
     Queue,
+    require_room,
 )
 
 # Clearing the cache's own size does not evict all of it. A long clear also lets the host queue the launch
@@ -110,7 +110,7 @@ class Runner:
             driver: Driver = importlib.import_module(module).open_driver(which)
             if driver not in (kept := details["kept"]):
                 kept[driver] = _Memories(driver)
-        except (DeviceFull, DeviceLost):
+        except (DeviceFull, DeviceFault):
             raise
         except DeviceError as error:  # No config has had a part in this.
             raise NoDevice(f"The worker process cannot open the device. {error}") from None
@@ -140,10 +140,9 @@ class Runner:
         # it. The blame is for a candidate that does it again in a new one.
         for copy, name in self._inputs.items():
             if copy.is_changed(self._memories.room):
-                raise DeviceLost(f"it wrote to or beside the input {name}")
+                raise DeviceFault(f"it wrote to or beside the input {name}")
 
     def time(self, calls: int, restores: Sequence[tuple[int, int, int]]) -> float:
-        """Nanoseconds for one call, over `calls` of them. Each follows the copies (to, from, bytes)."""
         starts = {to: start for to, start, _ in restores}
         launches = []
         for _ in range(calls):

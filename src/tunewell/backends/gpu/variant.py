@@ -1,33 +1,37 @@
-"""One config of a GPU kernel, and its launch in the caller with every check."""
+"""One config of a GPU kernel, and its launch in the caller: with every check, or on the warm path."""
 
 from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from numbers import Number
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from tunewell.backends.gpu.arrays import DeviceArray, on_gpu
-from tunewell.backends.gpu.functions import require_room, symbol_filler
+from tunewell.backends.gpu.arguments import GpuBinder
+from tunewell.backends.gpu.arrays import DeviceArray, bytes_of, on_gpu, pointers_to
+from tunewell.backends.gpu.geometry import Extents
+from tunewell.backends.gpu.memory import symbol_filler
 from tunewell.backends.gpu.protocol import (
     POINTER,
+    QUEUE,
     Code,
     DeviceError,
-    DeviceLost,
+    DeviceFault,
     Function,
     Geometry,
     Queue,
+    require_room,
 )
-from tunewell.backends.gpu.transfers import bytes_of, pointers_to
-from tunewell.backends.protocol import Refused, Remote, Watch
+from tunewell.backends.native.program import NativeProgram, NativeVariant
+from tunewell.backends.protocol import OnMiss, Remote, Watch
+from tunewell.backends.warm_keys import PythonGate
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, BuildError, Error, Starved
 from tunewell.core.records import Config, digest
 from tunewell.core.state import ForkSafeLock
 from tunewell.toolchain.binaries import Shelf
-
-if TYPE_CHECKING:
-    from tunewell.backends.gpu.program import GpuProgram
 
 _REALS = "efd"
 
@@ -38,7 +42,6 @@ class Prepared(NamedTuple):
     queue: Queue
     function: Function
     geometry: Geometry
-    slots: str
     watched: set[str]  # The arguments on whose values or shapes the geometry and `sizes` depend.
     lock: ForkSafeLock  # To hold from filling the symbols until the launch is made.
 
@@ -49,12 +52,22 @@ class _Loaded:
         self.lock = ForkSafeLock()
 
 
-class GpuVariant:
-    """`call` and `geometry` are those that it was asked for. It runs others too."""
+class Shared(NamedTuple):
+    """What all the variants of one program have in common."""
+
+    program: NativeProgram
+    binder: GpuBinder
+    extents: Extents
+    machine_code: Callable[[bytes], bytes]
+    loaded: MutableMapping[Hashable, _Loaded]  # Variants that differ only in their launch load one binary.
+
+
+class GpuVariant(NativeVariant):
+    """`call` and `geometry` are those that it was asked for, but it runs other calls too."""
 
     def __init__(
         self,
-        program: GpuProgram,
+        shared: Shared,
         config: Config,
         name: str,
         code: Code,
@@ -63,22 +76,20 @@ class GpuVariant:
         geometry: Geometry,
         is_shipped: bool,
     ) -> None:
-        self._program, self._binder, self._config = program, program.binder, config
-        self._code, self._codes, self._slots = code, codes, program.binder.slots(codes)
-        self.driver = on_gpu(call).driver
-        self._unloaded_on: Queue | None = on_gpu(call).queue
-        self._geometry = geometry
-        self._loaded: dict[Hashable, _Loaded] = {}
         self._digest = digest(code.image, code.entry, codes)
-        self.identity = digest(program.machine_code(code.image), code.entry, codes), geometry
-        self.is_shipped = is_shipped
-        self.binary = [name, self._digest[:16]]
+        super().__init__(shared.program, name, self._digest, is_shipped)
+        self._shared, self._binder, self._config = shared, shared.binder, config
+        self._code, self._codes, self._slots = code, codes, shared.binder.slots(codes)
+        self.driver, self._geometry = on_gpu(call).driver, geometry
+        self._unloaded_on: Queue | None = on_gpu(call).queue
+        self._loaded: dict[Hashable, _Loaded] = {}
+        self.identity = digest(shared.machine_code(code.image), code.entry, codes), geometry
 
     def launcher(self) -> Callable[..., Any]:
         if queue := self._unloaded_on:
             try:
                 require_room(self._load(queue).function, self._geometry, self.driver.limits)
-            except DeviceLost:
+            except DeviceFault:
                 raise
             except DeviceError as error:
                 raise (Starved if isinstance(error, MemoryError) else BuildError)(str(error)) from None
@@ -87,7 +98,7 @@ class GpuVariant:
 
     def launch(self, *args: Any, **kwargs: Any) -> None:
         call = self._binder.bind(args, kwargs)
-        queue, function, geometry, _, _, lock = self.prepared(call)
+        queue, function, geometry, _, lock = self.prepared(call)
         values = self.values(call)
         own = {name: call.arrays[name] for name in values[: self._binder.own] if isinstance(name, str)}
         with contextlib.ExitStack() as afterwards:
@@ -99,25 +110,16 @@ class GpuVariant:
         if queue.is_private:
             queue.finish()
 
-    def quick_launcher(self, shelf: Shelf, refused: Refused) -> Callable[..., Any]:
-        def miss(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            try:
-                call = self._binder.bind(args, kwargs)
-            except ArgumentError:
-                return refused(args, kwargs)
-            if on_gpu(call).driver is not self.driver or self._program.misfit(self._config, call, set()):
-                return refused(args, kwargs)
-            if key is not None:
-                gate.remember(key, self, call)
-            return self.launch(*args, **kwargs)
-
-        gate = self._program.gate(Watch(), miss, shelf)
-        return gate.call
+    def _takes(self, call: Call) -> bool:
+        extents = self._shared.extents
+        if on_gpu(call).driver is not self.driver:
+            return False
+        return not extents.fault(extents.geometry(self._config, call, set()), self.driver)
 
     def prepared(self, call: Call) -> Prepared:
         read: set[str] = set()
-        geometry = self._program.geometry(self._config, call, read)
-        if refusal := self._program.refusal(self._config, call, geometry):
+        geometry = self._shared.extents.geometry(self._config, call, read)
+        if refusal := self._shared.extents.refusal(self._config, geometry, on_gpu(call).driver):
             raise Error(refusal)
         queue = on_gpu(call).queue
         loaded = self._load(queue)
@@ -125,7 +127,7 @@ class GpuVariant:
         # Any number packs as a `bool`, so the driver's quick launch would not notice a wrong one.
         flags = {name for name, code in zip(call.named, self._codes, strict=True) if code == "?"}
         watched = (read | self._binder.watched | self._binder.sized | flags) & call.named.keys()
-        return Prepared(queue, loaded.function, geometry, self._slots, watched, loaded.lock)
+        return Prepared(queue, loaded.function, geometry, watched, loaded.lock)
 
     def values(self, call: Call) -> list[Any]:
         """Each number as its slot takes it, and each array's name."""
@@ -164,7 +166,7 @@ class GpuVariant:
         # Streams run side by side, so each needs its own copy of the symbols.
         place = queue.context, queue.handle if self._binder.symbols else None
         if (loaded := self._loaded.get(place)) is None:
-            name, shared = (self._digest, place), self._program.loaded
+            name, shared = (self._digest, place), self._shared.loaded
             loaded = shared.get(name) or shared.setdefault(name, _Loaded(queue.load(self._code, self._slots)))
             self._loaded[place] = loaded
         return loaded
@@ -173,6 +175,82 @@ class GpuVariant:
         for symbol, name in self._binder.symbols.items():
             at, array = self._binder.names.index(name), call.arrays.get(name)
             size, value = (0, values[at]) if array is None else (bytes_of(array), array.address)
-            symbol_filler(queue, function, symbol, self._codes[at], size, isinstance(array, DeviceArray))(
-                value
-            )
+            is_on_device = isinstance(array, DeviceArray)
+            symbol_filler(queue, function, symbol, self._codes[at], size, is_on_device)(value)
+
+
+class _Missed:
+    """A key, with how its arguments were passed."""
+
+    def __init__(self, key: Hashable, by_position: int, kwargs: dict[str, Any]) -> None:
+        self.key, self.by_position, self.kwargs = key, by_position, kwargs
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Missed) and self.key == other.key
+
+
+class GpuGate:
+    """The warm path, from the arguments' key to the driver's own quick launch.
+
+    A key decides the geometry, so keys widen whenever `grid` or `block` is seen to read another argument.
+    """
+
+    def __init__(self, binder: GpuBinder, watch: Watch, miss: OnMiss) -> None:
+        self._binder, self._watched = binder, set(watch.exact)
+
+        def missed(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return miss(key and _Missed(key, len(args), dict(kwargs)), args, kwargs)
+
+        self._missed = missed
+        self._inner = PythonGate(binder.by_position, watch, missed, binder.driver().reader)
+        self.call = self._inner.call
+
+    def remember(self, key: Any, variant: GpuVariant, call: Call) -> None:
+        key, by_position, kwargs = key.key, key.by_position, key.kwargs
+        prepared, binder = variant.prepared(call), self._binder
+        if not prepared.watched <= self._watched:
+            self._watched |= prepared.watched
+            self._inner.widen(prepared.watched)
+            return
+        names = [*call.named, *([QUEUE] if QUEUE in kwargs and QUEUE not in call.named else [])]
+
+        def slow(*values: Any) -> None:
+            variant.launch(**dict(zip(names, values, strict=True)))
+
+        def if_still_current(*args: Any, **kwargs: Any) -> Any:
+            """Host arrays say nothing of the device, so their key does not."""
+            if self._binder.driver() is variant.driver:
+                return variant.launch(*args, **kwargs)
+            return self._missed(key, args, kwargs)
+
+        launch, on_device = None, [isinstance(each, DeviceArray) for each in call.arrays.values()]
+        # The key would not hold the value of a number that comes as an array.
+        is_plain = all(
+            isinstance(call.named[name], Number) for name in call.named.keys() - call.arrays.keys()
+        )
+        if on_device and all(on_device) and is_plain and not binder.symbols:
+            values = [(kwargs | call.named)[name] for name in names]
+            launch = variant.driver.direct(prepared.function, prepared.geometry, values, slow)
+        if launch and (given := binder.by_position[:by_position]) != names[:by_position]:
+            launch = _reordered(launch, given, names)
+        elif launch and kwargs.keys() & call.named.keys():
+            launch = _by_position(launch, names[by_position:])
+        self._inner.remember_function(key, launch or if_still_current)
+
+
+def _reordered(
+    launch: Callable[..., None], given: Sequence[str], names: Sequence[str]
+) -> Callable[..., None]:
+    """Where an argument that `symbols` fills is not the kernel's last."""
+    pick = itemgetter(*names)
+    return lambda *args, **kwargs: launch(*pick(dict(zip(given, args, strict=True), **kwargs)))
+
+
+def _by_position(launch: Callable[..., None], keywords: Sequence[str]) -> Callable[..., None]:
+    pick = itemgetter(*keywords)
+    if len(keywords) == 1:
+        return lambda *args, **kwargs: launch(*args, pick(kwargs))
+    return lambda *args, **kwargs: launch(*args, *pick(kwargs))

@@ -11,8 +11,8 @@ from ctypes import c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from typing import Any
 
 from tunewell.backends.capture import loaded_hip_runtime
-from tunewell.backends.cuda.api import Api, Place, set_masks
-from tunewell.backends.cuda.driver import Driver, driver_of
+from tunewell.backends.cuda.api import Api, Card, set_masks
+from tunewell.backends.cuda.driver import StreamDriver, driver_of
 from tunewell.backends.gpu.protocol import Limits
 from tunewell.core.device import Device
 from tunewell.core.state import once
@@ -176,8 +176,8 @@ class Runtime(Api):
 _runtime = once(Runtime)
 
 
-def open_driver(place: Place | None = None) -> Driver:
-    """The current device, unless `place` is the one that a driver's `address` gave."""
-    if place:
-        set_masks(place[1])
-    return driver_of(_runtime(place and place[0]), place)
+def open_driver(card: Card | None = None) -> StreamDriver:
+    """The current device, unless `card` is the one that a driver's `address` gave."""
+    if card:
+        set_masks(card[1])
+    return driver_of(_runtime(card and card[0]), card)

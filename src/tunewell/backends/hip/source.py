@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tunewell.backends.cuda.source import StreamSource
 
 if TYPE_CHECKING:
-    from tunewell.backends.cuda.driver import Driver
+    from tunewell.backends.cuda.driver import StreamDriver
     from tunewell.toolchain.gpu.protocol import GpuCompiler
 
 
@@ -17,13 +17,13 @@ class HIP(StreamSource):
     _dialect = "hip"
     _arch_flags = ("--offload-arch", "--amdgpu-target", "--cuda-gpu-arch", "-mcpu")
 
-    def _driver(self) -> Driver:
+    def _driver(self) -> StreamDriver:
         from tunewell.backends.hip.runtime import open_driver
 
         return open_driver()
 
     def _find_compiler(self) -> GpuCompiler:
-        from tunewell.toolchain.gpu.finding import find_hip_compiler
+        from tunewell.toolchain.gpu.hip import find_hip_compiler
 
         return find_hip_compiler(self._compiler)
 

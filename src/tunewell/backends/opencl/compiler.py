@@ -6,21 +6,18 @@ import copy
 import json
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tunewell.backends.gpu.protocol import Geometry
-from tunewell.backends.opencl.devices import ENVIRONMENT, cl, is_cpu
+from tunewell.backends.opencl.devices import ENVIRONMENT, Position, cl, is_cpu
 from tunewell.core.device import cpu_features, host_device
 from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import canonical, digest
 from tunewell.toolchain.commands import Outcome
+from tunewell.toolchain.compile import failure
 from tunewell.toolchain.compile_pool import ask
 from tunewell.toolchain.gpu.protocol import DeviceCode, Unit
-from tunewell.toolchain.scratch import failure
-
-if TYPE_CHECKING:
-    from tunewell.backends.opencl.driver import OpenCLDriver
 
 _POCL = "Portable Computing Language"
 _POCL_SMALL_GRID = 65535
@@ -32,9 +29,9 @@ _UNABLE = (-2, -3, -4, -5, -6)  # The device or its compiler is not available, o
 class DriverCompiler:
     found = True
 
-    def __init__(self, driver: OpenCLDriver) -> None:
-        device, platform = driver.handle, driver.handle.platform
-        self._place, self._arch = driver.place, driver.device.arch
+    def __init__(self, device: Any, place: Position, arch: str) -> None:
+        platform = device.platform
+        self._place, self._arch = place, arch
         self._is_pocl_cpu = platform.name == _POCL and is_cpu(device)
         self.label = f"{'PoCL' if platform.name == _POCL else platform.name} {device.driver_version}"
         self.fingerprint = "\n".join([platform.name, platform.version, device.version, device.driver_version])

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tunewell.backends.gpu.protocol import DeviceError, DeviceFull, DeviceLost, NoDevice
+from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, DeviceFull, NoDevice
 from tunewell.core.device import Device, host_device
 from tunewell.core.errors import MissingExtra
 from tunewell.core.files import has_cache_folder
@@ -21,7 +21,7 @@ except ImportError:
 if cl and not has_cache_folder():
     cl._PYOPENCL_NO_CACHE = True  # Or it fails to make any kernel.
 
-Place = tuple[int, int]  # of a platform, and of a device on it
+Position = tuple[int, int]  # of a platform, and of a device on it
 
 # Variables that change what some driver compiles, by how their names start.
 ENVIRONMENT = (
@@ -43,14 +43,14 @@ _FAULTS = (-5, -14, -36, -9999)
 _NO_ROOM = (-4, -6, -61)
 
 
-def devices() -> dict[Place, Any]:
+def devices() -> dict[Position, Any]:
     if cl is None:
         raise NoDevice(str(MissingExtra("tw.OpenCL", "PyOpenCL", "opencl")))
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise NoDevice(f"No OpenCL driver was found ({error}). {_DRIVERS}") from None
-    found: dict[Place, Any] = {}
+    found: dict[Position, Any] = {}
     for position, platform in enumerate(platforms):
         with contextlib.suppress(cl.Error):
             found |= {(position, index): each for index, each in enumerate(platform.get_devices())}
@@ -60,7 +60,7 @@ def devices() -> dict[Place, Any]:
     return found
 
 
-def chosen_place() -> Place:
+def chosen_place() -> Position:
     found = devices()
     if not (choice := os.environ.get("PYOPENCL_CTX")):
         return min(found, key=lambda place: (not found[place].type & cl.device_type.GPU, place))
@@ -113,7 +113,7 @@ def device_error(error: Any, has_run: bool = False) -> DeviceError:
     if code in _NO_ROOM:
         return DeviceFull(f"The OpenCL device is out of memory ({error}). Free some, or use smaller arrays.")
     if has_run and code in _FAULTS:
-        return DeviceLost(f"A kernel has faulted ({error}). Check its bounds against the arrays.")
+        return DeviceFault(f"A kernel has faulted ({error}). Check its bounds against the arrays.")
     return DeviceError(
         f"OpenCL refused: {error}. Check `grid`, `block` and the arguments against the kernel."
     )

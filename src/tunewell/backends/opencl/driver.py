@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunewell.backends.gpu.protocol import Function, Geometry, Limits, NoDevice
 from tunewell.backends.opencl.devices import (
-    Place,
+    Position,
     chosen_place,
     cl,
     devices,
@@ -18,8 +18,7 @@ from tunewell.backends.opencl.devices import (
     part,
     translated,
 )
-from tunewell.backends.opencl.direct import direct_launch, key_part
-from tunewell.backends.opencl.queues import CommandQueue, Kernel
+from tunewell.backends.opencl.queues import CommandQueue, LoadedKernel, direct_launch, key_part
 from tunewell.core.arrays import Array, device_array_of
 from tunewell.core.errors import ArgumentError
 from tunewell.core.state import lazy, once
@@ -34,7 +33,7 @@ _MOST_CONTEXTS = 16
 _BUFFER_SHIFT = 48  # Buffers have no addresses, so each is given a range that no other memory has.
 
 
-def open_driver(place: Place | None = None) -> OpenCLDriver:
+def open_driver(place: Position | None = None) -> OpenCLDriver:
     driver = _opened(place or _chosen(os.environ.get("PYOPENCL_CTX")))
     if driver.process != os.getpid():
         raise NoDevice(
@@ -54,19 +53,19 @@ def on_device(host: NDArray[Any]) -> Any:
 
 
 @once
-def _chosen(choice: str | None) -> Place:
+def _chosen(choice: str | None) -> Position:
     return chosen_place()
 
 
 @once
-def _opened(place: Place) -> OpenCLDriver:
+def _opened(place: Position) -> OpenCLDriver:
     return OpenCLDriver(place)
 
 
 class OpenCLDriver:
     gpu = None  # OpenCL has no portable name for a card, so its timings take turns by the cores.
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Position) -> None:
         self.process, self.place, self.address = os.getpid(), place, (__name__, place)
         self.handle = device = devices()[place]
         self.device = part(device)
@@ -81,7 +80,7 @@ class OpenCLDriver:
     def compiler(self) -> DriverCompiler:
         from tunewell.backends.opencl.compiler import DriverCompiler
 
-        return DriverCompiler(self)
+        return DriverCompiler(self.handle, self.place, self.device.arch)
 
     def is_capturing(self) -> bool:
         return False
@@ -147,7 +146,7 @@ class OpenCLDriver:
     def direct(
         self, function: Function, geometry: Geometry, args: Sequence[Any], slow: Callable[..., None]
     ) -> Callable[..., None] | None:
-        assert isinstance(function, Kernel)
+        assert isinstance(function, LoadedKernel)
         arrays = [each for each in args if is_array(each)]
         queues = {each.queue for each in arrays} | {
             each for each in args if isinstance(each, cl.CommandQueue)

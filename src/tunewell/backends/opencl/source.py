@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tunewell.backends.gpu.source import GpuSource
+from tunewell.backends.gpu.program import GpuSource
 from tunewell.core.errors import Error
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""One launch of a Triton kernel: its grid, the configs that pruning leaves, and how each is tried."""
+"""One launch of a Triton kernel: its grid, how each config is tried, and how a miss records it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.compiler.errors import CompilationError
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -19,15 +20,13 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from tunewell.backends.accelerator import Accelerator
 from tunewell.backends.protocol import Refused, Variant
 from tunewell.backends.triton.configs import Configs
-from tunewell.backends.triton.replay import grid_of
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.call import Call, Launching, TrialRun
-from tunewell.core.errors import BuildError, Starved
+from tunewell.core.errors import BuildError, Error, Starved
+from tunewell.core.records import canonical, plain
 from tunewell.core.state import count
+from tunewell.toolchain.binaries import Shelf
 from tunewell.toolchain.triton_faults import believed, is_passing
-
-if TYPE_CHECKING:
-    from tunewell.toolchain.binaries import Shelf
 
 _QUANTILES = (0.5, 0.2, 0.8)
 _LONGEST_REASON = 2000
@@ -175,3 +174,58 @@ def _reason(error: BaseException) -> str:
     while isinstance(error, CompilationError) and isinstance(error.__cause__, CompilationError):
         error = error.__cause__
     return f"{type(error).__name__}: {str(error)[-_LONGEST_REASON:]}"
+
+
+def recorded_launch(kernel: Any, call: Call, grid: Any, configs: Iterable[Any]) -> dict[str, Any]:
+    """What a miss must hold of a launch, beyond its arrays and scalars, for it to be made again.
+
+    `configs` are `triton.Config` objects. Those that differ only in options like `num_warps` share a grid.
+    """
+    grids: dict[str, list[Any]] = {}
+    for config in configs:
+        with contextlib.suppress(Exception):  # Such a config fails when it is tuned, as it would here.
+            own = plain(
+                {name: value for name, value in config.all_kwargs().items() if name in kernel.arg_names}
+            )
+            grids[canonical(own)] = [own, grid_of(kernel, call, grid, config)]
+    dtypes = {name: each.name for name, each in call.named.items() if isinstance(each, tl.dtype)}
+    return {name: {"replay": "dtype", "name": dtype} for name, dtype in dtypes.items()} | {
+        "grid": {"replay": "grid", "positional": len(call.args), "grids": list(grids.values())}
+    }
+
+
+def grid_of(kernel: Any, call: Call, grid: Any, config: Any) -> list[int]:
+    """As a launch works it out, with what the heuristics below the autotuner add."""
+    meta, wrapper = call.named | config.all_kwargs(), kernel
+    while hasattr(wrapper, "fn"):
+        for name, heuristic in getattr(wrapper, "values", {}).items():
+            meta[name] = heuristic(meta)
+        wrapper = wrapper.fn
+    return list(map(int, grid(meta) if callable(grid) else grid))
+
+
+def replayed(name: str, entry: Mapping[str, Any]) -> Any:
+    try:
+        return tl.dtype(entry["name"]) if entry["replay"] == "dtype" else RecordedGrid(entry)
+    except (KeyError, TypeError, ValueError, AssertionError) as error:
+        raise Error(f"The miss's record of {name} is damaged ({error!r}). Serve that call again.") from None
+
+
+class RecordedGrid:
+    """`positional` arguments were passed by position, which pruning functions depend on."""
+
+    def __init__(self, entry: Mapping[str, Any]) -> None:
+        self.positional = int(entry["positional"])
+        self._grids = [(dict(config), tuple(map(int, grid))) for config, grid in entry["grids"]]
+        distinct = {grid for _, grid in self._grids}
+        self.fixed = distinct.pop() if len(distinct) == 1 else ()  # The launch may have given it as a tuple.
+
+    def __call__(self, meta: Mapping[str, Any]) -> tuple[int, ...]:
+        matching = [
+            (len(config), grid)
+            for config, grid in self._grids
+            if all(name in meta and plain(meta[name]) == value for name, value in config.items())
+        ]
+        if not matching:
+            raise Error("The miss has no grid for this config. Serve the call again with today's configs.")
+        return max(matching)[1]

@@ -12,11 +12,17 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from tunewell.backends.accelerator import Accelerator, HostWithTorch, accelerator_at
 from tunewell.backends.protocol import Gate, OnMiss, Probes, Program, Sensitivity, Source, Watch
-from tunewell.backends.python_gate import PythonGate
-from tunewell.backends.triton import replay
 from tunewell.backends.triton.accesses import accesses_of
 from tunewell.backends.triton.configs import Configs, unwrapped
-from tunewell.backends.triton.launch import Hooks, Launch, TritonVariant
+from tunewell.backends.triton.launch import (
+    Hooks,
+    Launch,
+    RecordedGrid,
+    TritonVariant,
+    recorded_launch,
+    replayed,
+)
+from tunewell.backends.warm_keys import PythonGate
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
 from tunewell.core.call import Call, Place
 from tunewell.core.domain import Outline, Parameter
@@ -32,7 +38,7 @@ if TYPE_CHECKING:
 _SETTINGS = ("TRITON_DEBUG", "PTXAS_OPTIONS")
 
 
-class Conflict(ArgumentError, ValueError):
+class TunedArgument(ArgumentError, ValueError):
     """A launch passes what a config sets."""
 
 
@@ -145,7 +151,7 @@ class TritonProgram(Program):
         launch.is_indirect = self._accesses.is_indirect
         declared = tuple(name for name in outputs if name in arrays)
         accumulated = {*self._accesses.accumulated, *self._tuner.reset_to_zero}
-        grid = kwargs["grid"].fixed if isinstance(kwargs["grid"], replay.RecordedGrid) else kwargs["grid"]
+        grid = kwargs["grid"].fixed if isinstance(kwargs["grid"], RecordedGrid) else kwargs["grid"]
         extents = tuple(map(int, grid)) if isinstance(grid, tuple | list) else ()
         return Call(
             args,
@@ -176,7 +182,7 @@ class TritonProgram(Program):
                 f"{self._name} has no grid. Let `inputs` end with a dict of keywords, such as "
                 "(x, y, n, {'grid': grid})."
             )
-        if isinstance(grid := kwargs["grid"], replay.RecordedGrid):
+        if isinstance(grid := kwargs["grid"], RecordedGrid):
             named = dict(zip(self._parameters, args, strict=False)) | kwargs
             first = [name for name in self.names[: grid.positional] if name in named]
             args, kwargs = tuple(named.pop(name) for name in first), named
@@ -199,7 +205,7 @@ class TritonProgram(Program):
         return PythonGate(self.names, watch, miss)
 
     def device_probes(self) -> Probes:
-        from tunewell.backends.c.support import cpu_probes
+        from tunewell.backends.c.probes import cpu_probes
 
         return cpu_probes()
 
@@ -208,10 +214,10 @@ class TritonProgram(Program):
         options = {name: value for name, value in launch.keywords.items() if type(value) in (int, bool, str)}
         options.pop("warmup")
         live = map(launch.configs.live, configs)
-        return options | replay.recorded(self._kernel, call, launch.keywords["grid"], live)
+        return options | recorded_launch(self._kernel, call, launch.keywords["grid"], live)
 
     def replay(self, name: str, recorded: Mapping[str, Any]) -> Any:
-        return replay.replayed(name, recorded)
+        return replayed(name, recorded)
 
 
 def jitted_in(kernel: Any) -> Any:
@@ -228,7 +234,7 @@ def launch_of(call: Call) -> Launch:
 
 def require_no_conflict(name: str, tuned: Collection[str], passed: Iterable[str]) -> None:
     if conflicts := [each for each in passed if each in tuned]:
-        raise Conflict(
+        raise TunedArgument(
             f"Conflicting meta-parameters: {', '.join(conflicts)}. The configs of {name} set them, so a "
             "launch cannot pass them."
         )

@@ -1,10 +1,13 @@
-"""Splits PTX, or the assembly of gcc and clang for any processor, into functions."""
+"""Splits PTX, or the assembly of gcc and clang for any processor, into functions, and names them."""
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+from tunewell.core.state import once
 
 INDIRECT = "(through a pointer)"
 
@@ -14,8 +17,10 @@ _PTX_CALL = r"(?:@\S+\s+)?call(?:\.uni)?\s+(?:\([^)]*\)\s*,\s*)?([%\w$.]+)"
 _CALL = r"(?:callq?|bl|blr|blra\w*|jal|tail)\s"
 _JUMP = r"(?:j[a-z]+|b|b\.\w+)\s"  # A tail call, if it goes to a function.
 
+PARENTHESES = r"\([^()]*\)"
 
-class Function(NamedTuple):
+
+class Routine(NamedTuple):
     instructions: list[str]
     callees: list[str]
     text: str  # With its comments and directives.
@@ -33,11 +38,11 @@ def is_amdgpu(assembly: str) -> bool:
     return ".amdgcn_target" in assembly
 
 
-def functions_in(assembly: str) -> dict[str, Function]:
+def functions_in(assembly: str) -> dict[str, Routine]:
     return dict(_of_ptx(assembly) if is_ptx(assembly) else _of_gnu(assembly))
 
 
-def reached(functions: Mapping[str, Function], entry: str) -> dict[str, Function]:
+def reached(functions: Mapping[str, Routine], entry: str) -> dict[str, Routine]:
     """`entry`, and all that it calls or takes the address of, however deep. Without one, all."""
     if entry not in functions:
         return dict(functions)
@@ -49,17 +54,17 @@ def reached(functions: Mapping[str, Function], entry: str) -> dict[str, Function
     return {symbol: functions[symbol] for symbol in order}
 
 
-def _of_ptx(assembly: str) -> Iterator[tuple[str, Function]]:
+def _of_ptx(assembly: str) -> Iterator[tuple[str, Routine]]:
     for symbol, text in re.findall(_PTX_FUNCTION, assembly):
         statements = re.sub(r"(?m)//.*|^[\w$]+:|^\s*\.loc\b.*|^\s*[{}]", "", text).split(";")
         instructions = [
             " ".join(words) for each in statements if (words := each.split()) and words[0][0] != "."
         ]
         calls = [call[1] for each in instructions if (call := re.match(_PTX_CALL, each))]
-        yield symbol, Function(instructions, [INDIRECT if each[0] == "%" else each for each in calls], text)
+        yield symbol, Routine(instructions, [INDIRECT if each[0] == "%" else each for each in calls], text)
 
 
-def _of_gnu(assembly: str) -> Iterator[tuple[str, Function]]:
+def _of_gnu(assembly: str) -> Iterator[tuple[str, Routine]]:
     data = set(re.findall(rf"\.type\s+({_SYMBOL}),\s*[@%](?!function)", assembly))
     # Mach-O has no `.type`, and its local labels begin with L, not with a dot.
     local = "" if ".type" in assembly else "(?![Ll])"
@@ -73,11 +78,11 @@ def _of_gnu(assembly: str) -> Iterator[tuple[str, Function]]:
         instructions = [" ".join(line.split()) for line in lines if re.match(r"\s+[a-z{]", line)]
         if instructions:
             calls = _amdgpu_calls(instructions, data) if on_gpu else _cpu_calls(instructions)
-            yield symbol, Function(instructions, list(calls), text)
+            yield symbol, Routine(instructions, list(calls), text)
     # gcc folds functions that are the same into one.
     for alias, symbol in re.findall(rf"(?m)^\s+\.set\s+({_SYMBOL}),\s*({_SYMBOL})$", assembly):
         if symbol in texts and not on_gpu:
-            yield alias, Function([f"jmp {symbol}"], [], "")
+            yield alias, Routine([f"jmp {symbol}"], [], "")
 
 
 def _cpu_calls(instructions: list[str]) -> Iterator[str]:
@@ -96,3 +101,38 @@ def _amdgpu_calls(instructions: list[str], data: set[str]) -> Iterator[str]:
     addresses = re.findall(rf"(?<![\w.])({_SYMBOL})@(?:gotpc)?rel(?:32@lo|64)", text)
     callees = [each for each in addresses if each not in data]
     yield from callees or [INDIRECT] * ("s_swappc" in text)
+
+
+def plain_name(symbol: str) -> str:
+    """`ns::square` for `_ZN2ns6squareIfEET_S1_`, and `square` for gcc's clone `square.constprop.0`."""
+    mangled = re.match(r"_?(_Z\w+)", symbol)
+    if not mangled or not (name := _demangled(mangled[1])):
+        return symbol.partition(".")[0] if re.match(r"\w", symbol) else symbol
+    name = re.sub(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\[abi:\w+\]", "", name)
+    name, count = re.sub(r"\boperator(?:\(\)|[^\w(]+?(?= ?<\w|\())", "operator", name), 1
+    while count:
+        name, count = re.subn(rf"{PARENTHESES}|<[^<>]*>", "", name)
+    return re.sub(r"( const| volatile| &+)+$", "", name).split()[-1]
+
+
+def _demangled(symbol: str) -> str:
+    library = _cpp_library()
+    if not library or not (text := library.__cxa_demangle(symbol.encode(), None, None, None)):
+        return ""
+    try:
+        return ctypes.string_at(text).decode(errors="replace")
+    finally:
+        ctypes.CDLL(None).free(ctypes.c_void_p(text))
+
+
+@once
+def _cpp_library() -> ctypes.CDLL | None:
+    """NumPy needs one too, so it is there."""
+    for name in "libstdc++.so.6", "libc++abi.so.1", "libc++abi.dylib":
+        try:
+            library = ctypes.CDLL(name)
+            library.__cxa_demangle.restype = ctypes.c_void_p
+        except (OSError, AttributeError):
+            continue
+        return library
+    return None

@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from tunewell.core.hints import Inline
-from tunewell.toolchain.assembly.names import marked_functions, plain_name
+from tunewell.toolchain.assembly.functions import PARENTHESES, plain_name
 from tunewell.toolchain.assembly.output import Output
 
+_NOT_DECLARED = {"__attribute__", "__declspec", "__launch_bounds__", "__align__", "alignas", "decltype"}
 _NOT_UNROLLED = r"(?i)(loop (?:was )?not unrolled.*?)(?: \[-W.*)?$"
 _NOT_INLINED = (
     r"remark: '?(?P<callee>[^' ]+)'? (?:is )?not inlined into \S+ (?P<why>.*?)(?: \[-R.*)?$",  # clang
@@ -24,44 +25,46 @@ _MARK_IGNORED = (
 Otherwise = Callable[[Any], Output | None]
 
 
-class Verdict(NamedTuple):
+class HintEffect(NamedTuple):
     took_effect: bool | None  # None if nobody can tell.
     reason: str
 
 
 def judge(
     name: str, hint: type, value: Any, output: Output, otherwise: Otherwise, bare_texts: Sequence[str]
-) -> Verdict:
+) -> HintEffect:
     if value is None:
         why = _why_called(output, marked_functions(name, bare_texts)) if hint is Inline else ""
-        return Verdict(True, f"The compiler decides.{why and ' '}{why}")
+        return HintEffect(True, f"The compiler decides.{why and ' '}{why}")
     code = re.sub(rf"(?m)^#\s?(?:if.*|define {name}\b.*)", "", "\n".join(bare_texts))
     if not re.search(rf"\b{name}\b", code):
-        return Verdict(False, f"The source never uses {name}.")
+        return HintEffect(False, f"The source never uses {name}.")
     if not output.operations:
-        return Verdict(None, "The driver shows no code, so nobody can tell.")
+        return HintEffect(None, "The driver shows no code, so nobody can tell.")
     if hint is not Inline:
         return _unrolling(value, output, otherwise)
     if marked := marked_functions(name, bare_texts):
         return _inlining(value, marked, output, code)
     if (other := otherwise(not value)) is not None and other.calls == output.calls:
-        return Verdict(False, f"The calls are the same under True and False.{_quote(_MARK_IGNORED, output)}")
-    return Verdict(True, f"The calls differ from those under {not value}.")
+        return HintEffect(
+            False, f"The calls are the same under True and False.{_quote(_MARK_IGNORED, output)}"
+        )
+    return HintEffect(True, f"The calls differ from those under {not value}.")
 
 
-def _inlining(always: bool, marked: Collection[str], output: Output, code: str) -> Verdict:
+def _inlining(always: bool, marked: Collection[str], output: Output, code: str) -> HintEffect:
     names = ", ".join(sorted(marked))
     if why := _why_called(output, marked):
         return (
-            Verdict(False, why + _quote(_MARK_IGNORED, output))
+            HintEffect(False, why + _quote(_MARK_IGNORED, output))
             if always
-            else Verdict(True, _still(output, marked))
+            else HintEffect(True, _still(output, marked))
         )
     if all(each != "operator" and len(re.findall(rf"\b{each}\b", code)) == 1 for each in marked):
-        return Verdict(False, f"Nothing calls {names}.")
+        return HintEffect(False, f"Nothing calls {names}.")
     if always:
-        return Verdict(True, f"No call to {names} is left.")
-    return Verdict(
+        return HintEffect(True, f"No call to {names} is left.")
+    return HintEffect(
         False, f"No call to {names} is left: it was inlined or removed.{_quote(_MARK_IGNORED, output)}"
     )
 
@@ -82,24 +85,26 @@ def _why_called(output: Output, marked: Collection[str]) -> str:
     return still
 
 
-def _unrolling(count: int, output: Output, otherwise: Otherwise) -> Verdict:
+def _unrolling(count: int, output: Output, otherwise: Otherwise) -> HintEffect:
     # Another loop may be the one that is complained of.
     if complaints := _complaints(output):
         unmarked = otherwise(None)
         if unmarked is None or complaints > _complaints(unmarked):
-            return Verdict(False, f"The loop was not unrolled.{_quote(_NOT_UNROLLED, output)}")
+            return HintEffect(False, f"The loop was not unrolled.{_quote(_NOT_UNROLLED, output)}")
 
     def differs(other: int | None) -> bool:
         return (compared := otherwise(other)) is None or compared.operations != output.operations
 
     if count > 1 and not differs(1):
-        return Verdict(False, "The code is the same as with no unrolling.")
+        return HintEffect(False, "The code is the same as with no unrolling.")
     if differs(None):
-        return Verdict(True, "The code differs from that with no hint.")
+        return HintEffect(True, "The code differs from that with no hint.")
     # The compiler may have chosen this very count, or it may heed none.
     if differs(other := 4 if count == 2 else 2):
-        return Verdict(True, f"The compiler would choose the same. For a count of {other} the code differs.")
-    return Verdict(False, f"The code is the same as with no hint, and as for a count of {other}.")
+        return HintEffect(
+            True, f"The compiler would choose the same. For a count of {other} the code differs."
+        )
+    return HintEffect(False, f"The code is the same as with no hint, and as for a count of {other}.")
 
 
 def _complaints(output: Output) -> int:
@@ -109,3 +114,27 @@ def _complaints(output: Output) -> int:
 def _quote(pattern: str, output: Output) -> str:
     said = re.search(pattern, output.log, re.MULTILINE)
     return f" The compiler says: {said[1]}" if said else ""
+
+
+def marked_functions(macro: str, bare_texts: Sequence[str]) -> set[str]:
+    """The functions that `macro` stands before, itself or inside another macro, without their scopes."""
+    text = "\n".join(bare_texts)
+    definitions = re.findall(r"(?m)^#\s?define (\w+) (.*)", text)
+    macros = [macro]
+    for each in macros:
+        macros += [
+            name for name, body in definitions if name not in macros and re.search(rf"\b{each}\b", body)
+        ]
+    code, names = re.sub(r"(?m)^#.*", "", text), set()
+    for declaration in re.findall(rf"\b(?:{'|'.join(macros)})\b([^;{{}}]*)", code):
+        called = re.findall(r"\b(operator)\b|\b([A-Za-z_]\w*)\s?\(", _outermost(declaration))
+        names |= set([name for pair in called if (name := "".join(pair)) not in _NOT_DECLARED][:1])
+    return names
+
+
+def _outermost(declaration: str) -> str:
+    """With nothing between its parentheses."""
+    count = 1
+    while count:
+        declaration, count = re.subn(PARENTHESES, "\0", declaration)
+    return declaration.replace("\0", "()")

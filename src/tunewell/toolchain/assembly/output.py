@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import re
+import struct
 from typing import Any
 
 from tunewell.core.state import lazy
-from tunewell.toolchain.assembly.functions import INDIRECT, Function, functions_in, is_amdgpu, is_ptx, reached
-from tunewell.toolchain.assembly.names import plain_name
+from tunewell.toolchain.assembly.functions import (
+    INDIRECT,
+    Routine,
+    functions_in,
+    is_amdgpu,
+    is_ptx,
+    plain_name,
+    reached,
+)
+from tunewell.toolchain.commands import run_command
+from tunewell.toolchain.compile import compiling_file
 
 _VECTOR_REGISTER = r"\b[xyz]mm(\d+)|\b[vz](\d+)\.|[ ,][qds](\d+)\b"  # x86, then Arm
 _ADDRESSES = r"(?m)^\s*\.(?:quad|xword|(?:global|const) .*=)(.*)"  # In data.
 _REGISTER_BYTES = 4  # on a GPU
+
+_ELF = b"\x7fELF\x02\x01\x01"  # 64 bits, little-endian
+_SECTION_TABLE = struct.Struct("<40xQ10xHH2x")  # Its offset, the size of an entry, and their count.
 
 
 class Output:
@@ -21,11 +34,11 @@ class Output:
         self.assembly, self._entry, self.log = assembly, entry, log
 
     @lazy
-    def _all(self) -> dict[str, Function]:
+    def _all(self) -> dict[str, Routine]:
         return functions_in(self.assembly)
 
     @lazy
-    def _functions(self) -> list[Function]:
+    def _functions(self) -> list[Routine]:
         return list(reached(self._all, self._entry).values())
 
     @lazy
@@ -85,3 +98,30 @@ class Output:
             return len(registers), None, 0
         spills = [re.findall(r"(\d+)-byte (?:Folded )?Spill", each.text) for each in self._functions]
         return len(registers), sum(int(size) for sizes in spills for size in sizes), 0
+
+
+def code_in(image: bytes, kernel: str, seconds: float) -> tuple[str, str]:
+    """The assembly and the kernel's symbol in an OpenCL program's binary, whose form is the driver's own.
+
+    That is NVIDIA's PTX, or PoCL's machine code if objdump is installed.
+    """
+    if b"\0" not in image.rstrip(b"\0") and is_ptx(text := image.rstrip(b"\0").decode(errors="replace")):
+        return text, kernel
+    entries = f"_pocl_kernel_{kernel}", f"_pocl_kernel_{kernel}_workgroup"  # Its body, and its caller.
+    for start in re.finditer(_ELF, image) if entries[1].encode() in image else ():
+        if len(rest := image[start.start() :]) >= _SECTION_TABLE.size:
+            offset, size, count = _SECTION_TABLE.unpack_from(rest)
+            assembly = _disassembled(rest[: offset + size * count], seconds)
+            if entry := next((each for each in entries if f"\n{each}:" in assembly), None):
+                return assembly, entry
+    return "", kernel
+
+
+def _disassembled(library: bytes, seconds: float) -> str:
+    """In the compiler's way of writing, with jumps inside a function as local labels."""
+    with compiling_file("", "so") as (scratch, path):
+        with open(path, "wb") as file:
+            file.write(library)
+        options = "--disassemble", "--section=.text", "--no-show-raw-insn", "--no-addresses"
+        text = run_command(["objdump", *options, path], seconds, scratch).output.partition(".text:\n")[2]
+    return re.sub(r"<([^<>]+)>", lambda place: f".{place[1]}" if "+" in place[1] else place[1], text)

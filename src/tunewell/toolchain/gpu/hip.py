@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
@@ -9,19 +10,27 @@ from collections.abc import Sequence
 
 from tunewell.core.errors import BuildError, Error, NoCompiler, did_you_mean
 from tunewell.core.records import digest
-from tunewell.core.state import lazy
+from tunewell.core.state import lazy, once
 from tunewell.toolchain.commands import run_command
+from tunewell.toolchain.compile import compiling_file, product
 from tunewell.toolchain.compiler import (
     ASKING_SECONDS,
     Compiler,
     environment_digest,
+    find_compiler,
     program_digest,
     searched_folders,
 )
-from tunewell.toolchain.gpu.naming import pointed_at, require_kernel, with_pointers
-from tunewell.toolchain.gpu.protocol import DeviceCode, Unit
-from tunewell.toolchain.headers import SystemHeaders
-from tunewell.toolchain.scratch import compiling_file, product
+from tunewell.toolchain.gpu.protocol import (
+    DeviceCode,
+    GpuCompiler,
+    Unit,
+    in_toolkit,
+    pointed_at,
+    require_kernel,
+    with_pointers,
+)
+from tunewell.toolchain.inputs import SystemHeaders
 
 _OWN_HEADERS = os.path.join(os.path.dirname(__file__), "hip_include")
 _RUNTIME_HEADER = "hip/hip_runtime.h"
@@ -137,3 +146,27 @@ class HipCompiler:
         ):
             return ""
         return "\nWithout ROCm only the common part of HIP is there. For the rest, pass compiler='hipcc'."
+
+
+_hip = once(HipCompiler)  # Each compiler is examined once in a process.
+
+
+def find_hip_compiler(name: str | None) -> GpuCompiler:
+    """By default hipcc, or else the newest clang."""
+    if not name or name == "hipcc":
+        name = in_toolkit("hipcc", ("ROCM_PATH", "HIP_PATH"), "/opt/rocm") or name
+    return _hip(find_compiler(name or _newest_clang(os.environ.get("PATH", os.defpath))))
+
+
+@once
+def _newest_clang(search_path: str) -> str:
+    names = [
+        name
+        for folder in search_path.split(os.pathsep)
+        for name in glob.glob("clang-[0-9]*", root_dir=folder)
+    ]
+    versions = {int(name[6:]): name for name in names if re.fullmatch(r"clang-\d+", name)}
+    plain = re.search(r"clang (\d+)", find_compiler("clang").label)
+    if plain:
+        versions.setdefault(int(plain[1]), "clang")
+    return versions[max(versions)] if versions else "hipcc"

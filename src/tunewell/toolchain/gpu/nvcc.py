@@ -1,4 +1,4 @@
-"""nvcc: the CUDA compiler of a toolkit."""
+"""nvcc, the CUDA compiler of a toolkit, and the choice between it and NVRTC."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from tunewell.core.errors import NoCompiler
 from tunewell.core.records import digest
-from tunewell.core.state import lazy
+from tunewell.core.state import lazy, once
 from tunewell.toolchain.commands import run_command
+from tunewell.toolchain.compile import compiling_file, product, write_text
 from tunewell.toolchain.compiler import (
     ASKING_SECONDS,
     Compiler,
@@ -21,10 +22,18 @@ from tunewell.toolchain.compiler import (
     program_digest,
     resolve_target,
 )
-from tunewell.toolchain.gpu.naming import POINTER, pointed_at, require_kernel, with_pointers
 from tunewell.toolchain.gpu.nvidia import own_flags, require_arch, with_one_inline
-from tunewell.toolchain.gpu.protocol import DeviceCode, Unit
-from tunewell.toolchain.scratch import compiling_file, product, write_text
+from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
+from tunewell.toolchain.gpu.protocol import (
+    NAME_POINTER,
+    DeviceCode,
+    GpuCompiler,
+    Unit,
+    in_toolkit,
+    pointed_at,
+    require_kernel,
+    with_pointers,
+)
 
 _ENVIRONMENT = (
     *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
@@ -111,7 +120,23 @@ class Nvcc:
             assembly = re.sub(_PATH_DIGEST, r"\g<1>00000000", assembly)
             entry, *names = pointed_at(unit, assembly)
             require_kernel(unit, entry, assembly)
-            write_text(ptx, assembly := re.sub(rf"(?m)^.*\b{POINTER}\d.*\n", "", assembly))
+            write_text(ptx, assembly := re.sub(rf"(?m)^.*\b{NAME_POINTER}\d.*\n", "", assembly))
             second = run_command([*command, "-cubin", "-Xptxas=-v", ptx, "-o", cubin], seconds, scratch)
             image, log = product(second, cubin, scratch), (first.errors + second.errors).replace(scratch, "")
         return DeviceCode(image, entry, dict(zip(unit.symbols, names, strict=True)), assembly, log)
+
+
+# Each compiler is examined once in a process.
+_nvcc = once(Nvcc)
+_nvrtc = once(lambda library: Nvrtc(library or find_library()))
+
+
+def find_cuda_compiler(name: str | None) -> GpuCompiler:
+    """NVRTC, unless `name` is a command, which is taken for nvcc. It may also be the path of a libnvrtc."""
+    if not name or name.lower() == "nvrtc":
+        return _nvrtc(None)
+    if os.path.basename(name).startswith("libnvrtc"):
+        return _nvrtc(os.path.abspath(name))
+    if name == "nvcc":
+        name = in_toolkit(name, ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda") or name
+    return _nvcc(find_compiler(name))

@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from tunewell.core.errors import BuildError, Error
-from tunewell.toolchain.c_text import with_macros_of
 from tunewell.toolchain.gpu.protocol import DeviceCode, Unit
-from tunewell.toolchain.hint_marks import ALWAYS, INLINE_ALWAYS
+from tunewell.toolchain.inputs import ALWAYS, INLINE_ALWAYS, with_macros_of
 
 _DECLARATION_BREAK = re.compile(r"((?m:^[ \t]*#(?:.*\\\n)*.*)|//.*|/\*[\s\S]*?\*/|[;{}])")
 _INLINE_WORDS = ("inline", "__inline__", "__inline", "__forceinline__")

@@ -1,9 +1,17 @@
-"""What a compiler of CUDA or HIP must do."""
+"""What a GPU's compiler must do, and the steps that all of them share."""
 
 from __future__ import annotations
 
+import os
+import re
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
+
+from tunewell.core.errors import BuildError
+from tunewell.toolchain.compiler import CALLER
+
+NAME_POINTER = "tunewell_name_"
 
 
 class Unit(NamedTuple):
@@ -52,3 +60,45 @@ class GpuCompiler(Protocol):
 
     def build(self, unit: Unit, seconds: float) -> DeviceCode:
         """Raises as `require` does, or `BuildError`, which is a `Rejected` if it would be said again."""
+
+
+def addresses(unit: Unit) -> list[str]:
+    """C++ for the kernel, and then for each of the symbols."""
+    return [unit.entry, *(f"&{name}" for name in unit.symbols)]
+
+
+def with_pointers(unit: Unit) -> str:
+    """The unit's text, made to store the address of the kernel and each symbol, which reveals their names.
+
+    clang shows a `static` variable to the driver only if the host uses it, so each gets such a use.
+    """
+    lines = [
+        f'extern "C" {{ __device__ const void *{NAME_POINTER}{number} = (const void *){address}; }}'
+        f" const void *tunewell_use_{number}() {{ return (const void *){address}; }}"
+        for number, address in enumerate(addresses(unit))
+    ]
+    return "\n".join([unit.text, "", f'#line 1 "{CALLER}"', *lines, ""])
+
+
+def pointed_at(unit: Unit, assembly: str) -> list[str]:
+    """The symbol behind each of `addresses`, from PTX or AMDGPU assembly."""
+    found = dict(re.findall(rf"{NAME_POINTER}(\d+)(?: = (?:generic\()?|:\s+\.quad\s+)([\w$.]+)", assembly))
+    for number, address in enumerate(addresses(unit)):
+        if str(number) not in found:
+            raise BuildError(
+                f"{address.lstrip('&')} is not on the device. Mark it `__constant__` or `__global__`."
+            )
+    return [found[str(number)] for number in range(len(found))]
+
+
+def require_kernel(unit: Unit, symbol: str, assembly: str) -> None:
+    if not re.search(rf"\.(?:entry|amdhsa_kernel)\s+{re.escape(symbol)}[\s(]", assembly):
+        raise BuildError(f"{unit.entry} is not a kernel. Mark it `__global__`, or name one with `entry=`.")
+
+
+def in_toolkit(program: str, variables: tuple[str, ...], usual: str) -> str | None:
+    """The program on PATH, or else in the toolkit that one of `variables` names, or in the `usual` one."""
+    roots = filter(None, [*map(os.environ.get, variables), usual])
+    return shutil.which(program) or shutil.which(
+        program, path=os.pathsep.join(f"{each}/bin" for each in roots)
+    )

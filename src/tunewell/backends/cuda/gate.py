@@ -3,51 +3,54 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import sys
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
-from tunewell.backends.c.loading import load_library
-from tunewell.backends.c.support import support_binary
-from tunewell.backends.cuda.libraries import NUMPY, Library, common_library
-from tunewell.backends.cuda.symbols import filling_launch
+from tunewell.backends.cuda.libraries import NUMPY, Library, common_library, getter
+from tunewell.backends.gpu.arguments import GpuBinder
 from tunewell.backends.gpu.arrays import DeviceArray
-from tunewell.backends.gpu.gate import GpuGate
-from tunewell.backends.gpu.protocol import Geometry
-from tunewell.backends.protocol import Gate, OnMiss, Watch
-from tunewell.backends.warm_keys import MOST_ENTRIES, layouts_are_known, number_reader
+from tunewell.backends.gpu.memory import symbol_filler
+from tunewell.backends.gpu.protocol import POINTER, Geometry
+from tunewell.backends.gpu.variant import GpuGate
+from tunewell.backends.native.library import load_library
+from tunewell.backends.native.program import support_binary
+from tunewell.backends.native.prototype import MOST_ARGUMENTS
+from tunewell.backends.protocol import MOST_ENTRIES, Gate, OnMiss, Watch
+from tunewell.core.arrays import layouts_are_known
 from tunewell.core.call import Call
 from tunewell.core.errors import BuildError
 from tunewell.core.options import SCOPE
+from tunewell.core.pytorch import untraced
 from tunewell.toolchain.binaries import Shelf
 from tunewell.toolchain.compiler import find_compiler
 
-if TYPE_CHECKING:
-    from tunewell.backends.gpu.program import GpuProgram
-
-_MOST_ARGUMENTS = 64
+_LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.c")
 _PYTHON = ctypes.py_object
 
+_UNFIT = object()
 
-def native_gate(program: GpuProgram, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
+
+def native_gate(binder: GpuBinder, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
     """None where the launcher cannot be had."""
-    if len(program.names) > _MOST_ARGUMENTS or not layouts_are_known():
+    if len(binder.by_position) > MOST_ARGUMENTS or not layouts_are_known():
         return None
     try:
-        launcher = support_binary("../cuda/launcher.c", find_compiler(None), shelf)
-        return launcher and NativeGate(load_library(launcher.image), program, watch, miss)
+        launcher = support_binary(_LAUNCHER, find_compiler(None), shelf)
+        return launcher and StreamGate(load_library(launcher.image), binder, watch, miss)
     except BuildError:  # This Python does not export its functions.
         return None
 
 
-class NativeGate:
-    def __init__(self, launcher: ctypes.CDLL, program: GpuProgram, watch: Watch, miss: OnMiss) -> None:
-        self._binder, self._slower = program.binder, GpuGate(program, watch, miss)
-        self._names, self._fillers = tuple(program.names), set(program.binder.symbols.values())
-        arguments = {each.name: each for each in program.binder.prototype.arguments}
+class StreamGate:
+    def __init__(self, launcher: ctypes.CDLL, binder: GpuBinder, watch: Watch, miss: OnMiss) -> None:
+        self._binder, self._slower = binder, GpuGate(binder, watch, miss)
+        self._names, self._fillers = tuple(binder.by_position), set(binder.symbols.values())
+        arguments = {each.name: each for each in binder.prototype.arguments}
         whole = (
             watch.exact
             | self._fillers
@@ -55,7 +58,7 @@ class NativeGate:
         )
         # A number whose type only the compiler knows is read as an integer is, which tells more apart.
         readers = tuple(
-            number_reader(name, not (kind := arguments[name].type) or bool(kind.limits), watch)
+            watch.number_reader(name, not (kind := arguments[name].type) or bool(kind.limits))
             for name in self._names
         )
         # Which arguments are watched, and the table of the keys that were read so. They change together.
@@ -121,3 +124,40 @@ def _kind(array: object, library: Library) -> tuple[Any, ...]:
 
     traits, layout = (tuple(map(steps, paths)) for paths in (library.traits, library.layout))
     return steps(library.address), traits, traits + layout
+
+
+def filling_launch(binder: GpuBinder, variant: Any, library: Library) -> Callable[..., None]:
+    """The launch for one key of a kernel with `symbols` to fill first. Each stream has its own symbols."""
+    by_stream: dict[int, Callable[..., object]] = {}
+    index = variant.driver.index
+
+    @untraced
+    def launch(*args: Any) -> None:
+        stream = library.current_stream(index)
+        if stream not in by_stream:
+            variant.launch(*args)
+            by_stream[stream] = _on_one_stream(binder, variant, binder.bind(args, {}), library)
+        elif by_stream[stream](*args) is _UNFIT:
+            variant.launch(*args)
+
+    return launch
+
+
+def _on_one_stream(binder: GpuBinder, variant: Any, call: Call, library: Library) -> Callable[..., object]:
+    prepared, own, fills = variant.prepared(call), binder.own, []
+    queue, function = prepared.queue, prepared.function
+    for symbol, name in binder.symbols.items():
+        array = call.arrays[name]
+        size, is_on_device = array.size * array.itemsize, isinstance(array, DeviceArray)
+        address = getter((library if is_on_device else NUMPY).address)
+        fill = symbol_filler(queue, function, symbol, POINTER, size, is_on_device)
+        fills.append((binder.names.index(name), address, fill))
+    direct = variant.driver.direct(function, prepared.geometry, [*call.named.values()], lambda *_: _UNFIT)
+
+    def launch(*args: Any) -> object:
+        with prepared.lock:
+            for at, address, fill in fills:
+                fill(address(args[at]))
+            return direct(*args[:own])
+
+    return launch if direct else variant.launch

@@ -6,37 +6,25 @@ import re
 
 import numpy as np
 
-from tunewell.backends.c.arguments import Binder
-from tunewell.backends.c.slots import ENTRY_SYMBOL
-from tunewell.backends.c.unit import entry_point
+from tunewell.backends.native.arguments import Binder, entry_point
+from tunewell.backends.native.library import ENTRY_SYMBOL
 from tunewell.backends.protocol import CompilerOutput
 from tunewell.core.arrays import Array, array_of
 from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.records import Problem
 from tunewell.toolchain.assembly.functions import functions_in
-from tunewell.toolchain.scratch import CALLER
+from tunewell.toolchain.compiler import CALLER
 
 _GCC_COMMENT = r"(?m)^(?:#| *//)(?!APP|NO_APP).*\n|(?<=\S)\t(?:#|//).*"
 _GCC_SPILL = r"(?m)^\t(?:(\S+)\t%(\w+), \S+\t#|(st[rp])\t(\w+), .*\t//).*%sfp.*"
-_BYTES = {
-    "zmm": 64,
-    "ymm": 32,
-    "xmm": 16,
-    "e": 4,
-    "q": 16,
-    "w": 4,
-    "s": 4,
-}  # By how a register's name begins.
-
-
-def left_open(binder: Binder) -> list[str]:
-    return [each.name for each in binder.prototype.arguments if each.is_array and each.type is None]
+# By how a register's name begins.
+_BYTES = {"zmm": 64, "ymm": 32, "xmm": 16, "e": 4, "q": 16, "w": 4, "s": 4}
 
 
 def entry_for(entry: str, binder: Binder, problem: Problem, language: str) -> str:
-    """That of a real call. Without the dtypes that the source leaves open, the kernel can only be named."""
-    names = left_open(binder)
+    """The entry point of a real call. If `problem` lacks an open dtype, one that only names the kernel."""
+    names = binder.open
     if any(f"{name}.dtype" not in problem for name in names):
         linkage = 'extern "C" ' * (language == "c++")
         return f'\n#line 1 "{CALLER}"\n{linkage}void *{ENTRY_SYMBOL}(void) {{ return (void *){entry}; }}\n'
@@ -45,11 +33,11 @@ def entry_for(entry: str, binder: Binder, problem: Problem, language: str) -> st
     except (TypeError, ValueError) as error:
         raise Error(f"A dtype of the problem cannot be read ({error}). Write it as 'float32'.") from None
     described: dict[str, Array] = {name: array for name, array in arrays.items() if array is not None}
-    return entry_point(entry, binder, Call((), {}, {}, described, open=tuple(names)), language)
+    return entry_point(entry, binder, Call((), {}, {}, described, open=names), language)
 
 
-def listing_of(assembly: str, log: str) -> CompilerOutput:
-    """Without the entry point, which is not the user's code."""
+def output_of(assembly: str, log: str) -> CompilerOutput:
+    """The assembly without the entry point, which is not the user's code."""
     if "# GNU C" in assembly or "// GNU C" in assembly:
         assembly = re.sub(_GCC_SPILL, _as_clang_says_it, assembly)
         assembly = re.sub(_GCC_COMMENT, "", assembly)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tunewell.backends.c.reading import directive
 from tunewell.backends.protocol import Recipe
 from tunewell.core.records import Problem, describe, digest
+from tunewell.toolchain.inputs import directive
 
 
 class Winner(NamedTuple):

@@ -1,4 +1,4 @@
-"""Checks a call against a C prototype, and lays its arguments out for the binary."""
+"""Checks a call against a C prototype, and writes the entry point that hands its arguments to the kernel."""
 
 from __future__ import annotations
 
@@ -11,18 +11,52 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.backends.c.prototype import Argument, Prototype
-from tunewell.backends.c.types import DOUBLE, CType, type_holding
+from tunewell.backends.native.library import ENTRY_SYMBOL
+from tunewell.backends.native.prototype import DOUBLE, VOID, Argument, CType, Prototype, type_holding
 from tunewell.core.arrays import Array, HostArray, array_of, is_tensor
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.expressions import Expression, scope_of
 from tunewell.core.pytorch import require_memory
+from tunewell.toolchain.compiler import CALLER
 
 _EXACT_IN_A_DOUBLE = 2**53
 
+# Unoptimised, so that the kernel is compiled once and as its own function, not again inside this one.
+# In C it calls through a pointer, since gcc drops a direct call that it can prove will only crash.
+# A pointer of the wrong type is an error, so the compiler confirms what was read from the prototype.
+_ENTRY = """
+#line 1 "{caller}"
+#ifdef __cplusplus
+#define TUNEWELL_BOOL bool
+extern "C"
+#else
+#define TUNEWELL_BOOL _Bool
+#pragma GCC diagnostic error "-Wincompatible-pointer-types"
+#pragma GCC diagnostic error "-Wimplicit-function-declaration"
+#pragma GCC diagnostic error "-Wint-conversion"
+#endif
+#ifdef __clang__
+__attribute__((__optnone__, __noinline__))
+#else
+__attribute__((__optimize__("O0")))
+#endif
+__attribute__((__visibility__("default")))
+void {symbol}(const long long *tunewell_slots, long long *tunewell_result) {{
+    (void)tunewell_slots, (void)tunewell_result;
+#if defined(__cplusplus) || {is_macro}
+    {store}{entry}({arguments});
+#else
+    __typeof__({entry}) *volatile tunewell_kernel = {entry};
+    {store}tunewell_kernel({arguments});
+#endif
+}}
+"""
+
 
 class Binder:
+    """Turns arguments into a `Call`, or raises `ArgumentError`. `texts` are the source and its headers."""
+
     _ARRAYS = "a NumPy array or a CPU tensor"
 
     def __init__(
@@ -39,7 +73,9 @@ class Binder:
         arrays = [each for each in prototype.arguments if each.is_array]
         self._outputs = tuple(each.name for each in arrays if each.is_output)
         self._accumulated = self._outputs if any("atomic" in text for text in texts) else ()
-        self._open = tuple(each.name for each in arrays if each.type is None)
+        self.open = tuple(
+            each.name for each in arrays if each.type is None
+        )  # Their dtypes are the caller's choice.
         for name, size in sizes.items():
             if name not in (known := [each.name for each in arrays]):
                 raise Error(
@@ -57,14 +93,13 @@ class Binder:
             for each in self.prototype.arguments
             if each.is_array
         }
+        roles = self._outputs, self._outputs, self.open
         call = Call(
             tuple(named.values()),
             {},
             named,
             arrays,
-            self._outputs,
-            self._outputs,
-            self._open,
+            *roles,
             is_for_worker=True,
             accumulated=self._accumulated,
         )
@@ -239,3 +274,47 @@ def _python_number(value: Any) -> int | float:
     if getattr(value, "ndim", 0):
         raise TypeError
     return operator.index(value)
+
+
+def result_type(binder: Binder, call: Call) -> CType:
+    return binder.type_of(binder.prototype.result, call) or DOUBLE
+
+
+def entry_point(entry: str, binder: Binder, call: Call, language: str) -> str:
+    """The function that unpacks the slots and calls `entry`."""
+    result = result_type(binder, call)
+    store = (
+        ""
+        if result == VOID
+        else "*tunewell_result = (long long)"
+        if result.limits
+        else "*(double *)tunewell_result = (double)"
+    )
+    arguments = [
+        _unpacked(each, f"(tunewell_slots + {position})", binder.type_of(each, call), language)
+        for position, each in enumerate(binder.prototype.arguments)
+    ]
+    return _ENTRY.format(
+        symbol=ENTRY_SYMBOL,
+        caller=CALLER,
+        store=store,
+        is_macro=f"defined({entry})" if entry.isidentifier() else 1,
+        entry=entry,
+        arguments=", ".join(arguments),
+    )
+
+
+def _unpacked(argument: Argument, slot: str, kind: CType | None, language: str) -> str:
+    if not argument.is_array:
+        stored = "long long" if argument.type and argument.type.limits else "double"
+        cast = f"({kind.spelling})" if kind else f"({argument.alias})" if language == "c++" else ""
+        return f"{cast}*(const {stored} *){slot}"
+    pointer = f"*(void *const *){slot}"
+    if argument.is_opaque and language == "c":
+        return pointer
+    target = (
+        kind.spelling if kind and not (argument.is_opaque and argument.alias) else argument.alias or "void"
+    )
+    if language == "c++" and not argument.type and "_Complex" in target:
+        target = f"std::complex<{target.split()[0]}>"
+    return f"({'' if argument.is_output else 'const '}{target} *){pointer}"

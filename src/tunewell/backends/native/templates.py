@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tunewell.toolchain.c_text import with_macros_of
+from tunewell.toolchain.inputs import with_macros_of
 
 _HEAD = r"\btemplate\s?<([^;{}()]*)>"
 _LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tunewell.backends.c.header import Winner, remark
 from tunewell.backends.gpu.program import GpuProgram
+from tunewell.backends.native.header import Winner, remark
 from tunewell.core.device import Device
 from tunewell.core.records import Config, describe
 from tunewell.toolchain.gpu.nvidia import already_inline
-from tunewell.toolchain.hint_marks import ALWAYS, INLINE_ALWAYS
+from tunewell.toolchain.inputs import ALWAYS, INLINE_ALWAYS
 
 
 class _Shaped:
@@ -56,7 +56,7 @@ def completed(
     macros = [_with_one_inline(each, program, warn) for each in winner.recipe.macros]
     return winner._replace(
         recipe=winner.recipe._replace(macros=macros, launch=launch),
-        preamble=[*remarks, *program.preamble(winner.recipe)],
+        preamble=[*remarks, *program.preamble(winner.recipe.macros)],
     )
 
 

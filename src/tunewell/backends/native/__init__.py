@@ -1,0 +1,1 @@
+"""What the compiled languages share: reading a source, checking a call, and finding or building a binary."""
