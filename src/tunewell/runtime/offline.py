@@ -20,6 +20,7 @@ from tunewell.solvers.configs import Configs
 from tunewell.tuning.diagnosis import nothing_worked
 from tunewell.tuning.job import Job
 from tunewell.tuning.limit import Limit
+from tunewell.tuning.trials import Trials
 
 _MOST_LISTED = 4096  # in one round of shares
 
@@ -78,8 +79,9 @@ def propose(
     if not asked and foreseen(configs, history):  # It is stored already.
         return [], []
     # If no config could fail a check, `decide` meets that again, and says so.
-    with contextlib.suppress(Untelling), Job(configs, plan_for(configs, history), catalog) as job:
-        trials, needs_default = job.trials, configs.declaration.standard.against == "default"
+    with contextlib.suppress(Untelling), Trials(configs, catalog) as trials:
+        job = Job(trials, plan_for(configs, history))
+        needs_default = configs.declaration.standard.against == "default"
         job.pass_over(job.points(asked))
         # All shares must be compared with one baseline, and a search resumes only once something has worked.
         if needs_default and configs.default not in trials.results:
@@ -98,10 +100,11 @@ def try_share(
     configs: Configs, catalog: Catalog, share: Sequence[Config], trials_before: int
 ) -> list[Measurement]:
     """Stores what it finds, but returns disagreements with the default, which only `decide` can judge."""
-    with Job(configs, Plan(False, [], [], list), catalog) as job:
-        job.trials.numbered_from += trials_before
+    with Trials(configs, catalog) as trials:
+        trials.numbered_from += trials_before
+        job = Job(trials, Plan(False, [], [], list))
         job.measure(job.points(share))
-        return job.trials.disagreements
+        return trials.disagreements
 
 
 def failure_of(error: Exception, task: Task) -> Failure:

@@ -8,7 +8,7 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT
 from tunewell.catalog.layers import Catalog
@@ -20,6 +20,7 @@ from tunewell.core.device_lock import timing
 from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, CompileTimeout, NoCompiler, Starved, TuningError
 from tunewell.core.records import STATUSES, Measurement, canonical, describe, digest, plain, timestamp
+from tunewell.core.state import lazy
 from tunewell.core.version import __version__
 from tunewell.measure.bench import Bench
 from tunewell.measure.executors import Candidate
@@ -34,9 +35,9 @@ _MOST_SHIFTED_BYTES, _MOST_SHIFTED_MS = 1 << 20, 1.0
 
 
 class Examiner(contextlib.ExitStack):
-    """Raises `MemoryError` if there is no room for the copies, and `Untelling` if no check could fail.
+    """Entering it makes the copies, and leaving it frees them.
 
-    Closing it frees the copies.
+    It raises `MemoryError` if there is no room for those, and `Untelling` if no check could fail.
     """
 
     needs_device_alone = False  # A check times nothing, so others may use the device meanwhile.
@@ -57,17 +58,16 @@ class Examiner(contextlib.ExitStack):
         self._preparations = [
             job for each in configs.calls for job in each.program.preparations(catalog.shelf())
         ]
-        crashes = (
-            catalog.options.home
-            / "crashes"
-            / digest(configs.name, configs.device, *configs.declaration.build)
-        )
-        with contextlib.ExitStack() as undo:
-            self.bench = undo.enter_context(
-                Bench(configs.call, catalog.options.timeout, self.runs_in_worker, crashes)
-            )
-            self.judge = Judge(self.standard, configs.call, self.bench, self)
-            self.push(undo.pop_all())
+
+    def __enter__(self) -> Self:
+        configs, options = self.configs, self.catalog.options
+        crashes = options.home / "crashes" / digest(configs.name, configs.device, *configs.declaration.build)
+        self.bench = self.enter_context(Bench(configs.call, options.timeout, self.runs_in_worker, crashes))
+        return self
+
+    @lazy
+    def judge(self) -> Judge:
+        return Judge(self.standard, self.configs.call, self.bench, self)
 
     def holding_device(self) -> contextlib.AbstractContextManager[None]:
         return timing(self.configs.call.place.lock_name, self.needs_device_alone)
@@ -105,6 +105,11 @@ class Examiner(contextlib.ExitStack):
         for point in points:
             with self.holding_device():
                 self._examine(point, self.judge.look)
+
+    def set_baseline(self) -> None:
+        """With no reference, the others are compared with the default, so it must run first."""
+        if self.judge.needs_baseline and self.configs.default not in self.failures:
+            self.verify([self.configs.default])
 
     def confirm(self, point: Point, again: bool) -> None:
         """Gives one that has passed the further checks that a config gets before it is used."""

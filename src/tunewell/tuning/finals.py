@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 from tunewell.check.evidence import Evidence
 from tunewell.core.domain import Point
@@ -15,10 +14,8 @@ _SPARE_SECONDS = 0.02  # So much more timing is never worth saving.
 
 
 class Finals:
-    """`elapsed` gives the seconds that the search has taken, and `seconds` is its limit."""
-
-    def __init__(self, trials: Trials, elapsed: Callable[[], float], seconds: float) -> None:
-        self._trials, self._elapsed, self._seconds = trials, elapsed, seconds
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
 
     def winner(self) -> tuple[Point, Evidence] | None:
         """None if every candidate has failed."""
@@ -52,7 +49,7 @@ class Finals:
         trials.verify(entrants := race.field)
         if not all(map(trials.has_passed, entrants)):
             return None
-        race.run(trials.time_round, functools.partial(self._has_time, self._elapsed()))
+        race.run(trials.time_round, functools.partial(self._has_time, trials.elapsed()))
         if (winner := race.winner()) is None:
             if not all(map(trials.has_passed, entrants)):
                 return None
@@ -67,8 +64,8 @@ class Finals:
         if self._trials.bench.has_own_timer:  # It repeats the kernel as its user sees fit.
             return False
         seconds, share = (30.0, 2.0) if rounds < 3 else (2.0, 1.0) if rounds < 6 else (0.25, 0.5)
-        now, allowed = self._elapsed(), max(seconds, share * self._trials.seconds_measuring)
-        return now - started < allowed and now < self._seconds
+        now, allowed = self._trials.elapsed(), max(seconds, share * self._trials.seconds_measuring)
+        return now - started < allowed and now < self._trials.seconds
 
     def _compare_with_default(self, race: Race[Point], winner: Point) -> None:
         """The gain is their ratio, which must not come from two moments at which the machine differed."""
@@ -78,7 +75,7 @@ class Finals:
         if is_left_out and trials.has_passed(default) and not trials.bench.has_own_timer:
             seconds = (trials.least_ms[default] + trials.least_ms[winner]) / 1e3
             is_cheap = seconds <= max(_SPARE_SECONDS, trials.seconds_measuring / 16)
-            if is_cheap and self._elapsed() + seconds < self._seconds:
+            if is_cheap and trials.elapsed() + seconds < trials.seconds:
                 race.add_round(trials.time_round([default, winner]))
 
     def _record(self, race: Race[Point], winner: Point) -> None:

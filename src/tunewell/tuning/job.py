@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 from tunewell.catalog.layers import Catalog
 from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
-from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import SOLVER, Point
 from tunewell.core.records import Config, Measurement, StoredDecision, canonical, latest, sizes_in, timestamp
 from tunewell.core.state import counted
@@ -40,38 +38,31 @@ class Outcome(NamedTuple):
     measured: list[Measurement]  # The last word on each config. A reason here may quote the caller's data.
 
 
-class Job(contextlib.ExitStack):
-    """`ask` for configs, `measure` them or `tell` what was measured elsewhere, and `finish`.
+class Job:
+    """`ask` for configs, `measure` them or `tell` what was measured elsewhere, and `finish`."""
 
-    Raises `MemoryError` if the copies do not fit, and `Untelling` if no config could fail a check.
-    """
-
-    def __init__(self, configs: Configs, plan: Plan, catalog: Catalog) -> None:
-        super().__init__()
-        self._configs, self._plan, self._catalog, options = configs, plan, catalog, catalog.options
-        self._seconds, self._stopped = options.seconds or math.inf, ""
+    def __init__(self, trials: Trials, plan: Plan) -> None:
+        configs, options = trials.configs, trials.catalog.options
+        self.trials, self._configs, self._options, self._replaces = trials, configs, options, plan.replaces
+        self._stopped = ""
+        self._limit, self._progress = Limit(configs, trials.catalog), Progress(configs, options)
         suggested = self.points(plan.suggested)
         # The default comes early, since it is the baseline and the measure of the gain.
         first = [*suggested[:1], *configs.defaults, *suggested[1:]]
-        with contextlib.ExitStack() as undo:
-            self.trials = undo.enter_context(Trials(configs, catalog))
-            self._progress = undo.enter_context(Progress(configs, options))
-            self._elapsed = undo.enter_context(work_clock())
-            self.trials.bench.seconds_left = lambda: self._seconds - self._elapsed()
-            self._limit = Limit(configs, catalog)
-            self._strategy = strategy_for(
-                configs.domain, budget=options.budget, seed=options.seed, priors=plan.priors, first=first
-            )
-            self.tell(plan.earlier)
-            self.push(undo.pop_all())
-        self._has_resumed = bool(self.trials.results)
+        self._strategy = strategy_for(
+            configs.domain, budget=options.budget, seed=options.seed, priors=plan.priors, first=first
+        )
+        self.tell(plan.earlier)
+        self._has_resumed = bool(trials.results)
 
     def run(self) -> Outcome:
         """The whole search, here and now."""
-        is_blind = self.is_exhaustive and self._seconds == math.inf and self.trials.has_builds
-        while batch := self.ask(self.trials.at_once * (_BATCHES_AT_ONCE if is_blind else 1)):
-            self.measure(batch)
-        return self.finish()
+        trials = self.trials
+        is_blind = self.is_exhaustive and trials.seconds == math.inf and trials.has_builds
+        with self._progress:
+            while batch := self.ask(trials.at_once * (_BATCHES_AT_ONCE if is_blind else 1)):
+                self.measure(batch)
+            return self.finish()
 
     @property
     def is_exhaustive(self) -> bool:
@@ -124,7 +115,7 @@ class Job(contextlib.ExitStack):
         if trials.judge.needs_baseline and default in batch:
             batch = sorted(batch, key=lambda point: point != default)
         else:
-            self._set_baseline()
+            trials.set_baseline()
         with trials.holding_device():
             for point in batch:
                 trials.attempt(point)
@@ -137,15 +128,15 @@ class Job(contextlib.ExitStack):
         if trials.runs_in_worker:
             trials.save()
         if not self.is_exhaustive:
-            self._limit.measure_if_worthwhile(self._elapsed())
+            self._limit.measure_if_worthwhile(trials.elapsed())
 
     def finish(self) -> Outcome:
         """Runs the finals, and publishes the winner."""
-        trials, store = self.trials, self._catalog.store
-        self._set_baseline()
+        trials, store = self.trials, self.trials.catalog.store
+        trials.set_baseline()
         diagnosis.require_agreement(trials)
         self._progress.update("finals", trials)
-        if (won := Finals(trials, self._elapsed, self._seconds).winner()) is None:
+        if (won := Finals(trials).winner()) is None:
             diagnosis.require_agreement(trials)  # Its results may differ from one run to the next.
             raise diagnosis.nothing_worked(trials)
         trials.uphold_disagreements()
@@ -155,10 +146,10 @@ class Job(contextlib.ExitStack):
         trials.save()
         # A config that lacked memory gets one more chance, in the next process.
         is_cut_short = any(each.status == "starved" for each in trials.failures.values())
-        if is_cut_short and not (self._has_resumed or self._plan.replaces):
+        if is_cut_short and not (self._has_resumed or self._replaces):
             standing = store.hold(decision)
         else:
-            standing = store.publish(decision, supersede=self._plan.replaces)
+            standing = store.publish(decision, supersede=self._replaces)
         self._progress.finish(decision)
         measured = [
             each
@@ -168,18 +159,11 @@ class Job(contextlib.ExitStack):
         ]
         return Outcome(standing, decision, measured)
 
-    def _set_baseline(self) -> None:
-        """With no reference, the others are compared with the default, so it must run first."""
-        if self.trials.judge.needs_baseline and self._configs.default not in self.trials.failures:
-            self.trials.verify([self._configs.default])
-
     def _should_stop(self) -> bool:
         if not self._stopped and self.trials.least_ms:
-            if self._elapsed() > _SHARE_BEFORE_FINALS * self._seconds:
-                self._stopped = f"reached the limit of {self._seconds:g} s"
-            elif self._catalog.options.budget != "all" and self._limit.is_reached(
-                self.trials.least_ms.values()
-            ):
+            if self.trials.elapsed() > _SHARE_BEFORE_FINALS * self.trials.seconds:
+                self._stopped = f"reached the limit of {self.trials.seconds:g} s"
+            elif self._options.budget != "all" and self._limit.is_reached(self.trials.least_ms.values()):
                 self._stopped = "came within noise of the device's limit"
         return bool(self._stopped)
 
@@ -237,5 +221,5 @@ class Job(contextlib.ExitStack):
 
 def search(configs: Configs, plan: Plan, catalog: Catalog) -> Outcome:
     """A call on which no config could fail a check counts as no search."""
-    with counted("searches", unless=Untelling), Job(configs, plan, catalog) as job:
-        return job.run()
+    with counted("searches", unless=Untelling), Trials(configs, catalog) as trials:
+        return Job(trials, plan).run()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import Any
+from typing import Any, Self
 
 from tunewell.core.options import Options
 from tunewell.core.records import StoredDecision, describe, duration
@@ -30,9 +30,12 @@ class Progress(contextlib.ExitStack):
         self._bar: Any = None
         wanted = options.progress
         self._is_on = _is_terminal() if wanted is None else wanted
+
+    def __enter__(self) -> Self:
         if self._is_on and _showing.setdefault("terminal", self) is self:
             self.callback(_showing.clear)
             self._start()
+        return self
 
     def _start(self) -> None:
         from rich import progress

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tunewell.catalog.layers import Catalog
 from tunewell.check.cases import Untelling
+from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import Point
 from tunewell.core.records import STATUSES, Measurement, rounded
 from tunewell.core.state import counted
@@ -34,7 +36,14 @@ class Trials(Examiner):
         self._first_with: dict[Hashable, Point] = {}
         self._unsaved: list[Measurement] = []
         self._saved_at, self._saving_seconds = time.monotonic(), 0.0
+        self.seconds = catalog.options.seconds or math.inf  # The limit of the whole search.
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self.elapsed = self.enter_context(work_clock())
+        self.bench.seconds_left = lambda: self.seconds - self.elapsed()
         self.callback(self.save)
+        return self
 
     @property
     def unrecorded(self) -> dict[Point, Failed]:
