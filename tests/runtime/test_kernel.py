@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
 
 import numpy as np
@@ -156,10 +157,11 @@ def test_f30_eight_threads_call_one_cold_kernel(compiled, spent):
 
     def function(n, a, x, y, *, BLOCK):
         if not any(y is each for each in arrays):  # a trial
-            inside.append(1)
+            inside.append(is_timed := any(each.name == "search" for each in traceback.extract_stack()))
             time.sleep(0.0001)  # It lets the other threads in.
-            overlaps.append(len(inside))
-            inside.pop()
+            if any(now := list(inside)):  # Checks outside a search time nothing, and may overlap each other.
+                overlaps.append(len(now))
+            inside.remove(is_timed)
         y += a * x
 
     kernel = saxpy(tw.C(SAXPY) if compiled else tw.Python(function))
