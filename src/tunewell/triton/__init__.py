@@ -16,6 +16,6 @@ if tuple(map(int, _triton.__version__.split(".")[:2])) < (3, 4):
     )
 
 from tunewell.triton.autotuner import autotune
-from tunewell.triton.narrowing import narrow_configs
+from tunewell.triton.torch_compile import narrow_configs
 
 __all__ = ["autotune", "narrow_configs"]

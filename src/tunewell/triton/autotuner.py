@@ -31,7 +31,7 @@ from tunewell.solvers.declaration import (
     require_name,
 )
 from tunewell.triton.launcher import Cache, Launcher
-from tunewell.triton.pickling import Reduced, by_place
+from tunewell.triton.pickles import Reduced, by_place
 
 _DECLARED_BY = ("configs", "keys", "fn")
 _CHOSEN_BY = ("cache", "early_config_prune", "perf_model", "configs_top_k")

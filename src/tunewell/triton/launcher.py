@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import triton
 
 from tunewell.backends.protocol import MOST_ENTRIES, Watch
 from tunewell.backends.triton.configs import unwrapped
-from tunewell.backends.triton.program import launch_of, require_no_conflict
+from tunewell.backends.triton.program import Tuner, launch_of, require_no_conflict
 from tunewell.backends.warm_keys import UNREADABLE, WarmKeys
 from tunewell.core.arrays import arrays_in, is_stateless, is_tensor
 from tunewell.core.options import options
@@ -20,12 +20,11 @@ from tunewell.runtime.problem import bind, require_memory_in
 from tunewell.runtime.tunable import Tunable
 from tunewell.runtime.warm import Doubts, Mixes
 from tunewell.solvers.declaration import Declaration
-from tunewell.triton.announcing import announce
+from tunewell.triton.announcement import announce
 from tunewell.triton.warm_code import Fire, fire_for, launches_for
 
 if TYPE_CHECKING:
     from tunewell.solvers.checker import Answer
-    from tunewell.triton.autotuner import Autotuner
 
 _Entry = tuple[Any, Fire]  # A live config, and how to launch it.
 
@@ -70,8 +69,23 @@ class Cache(dict[Hashable, Any]):
         return dict, (dict(self),)
 
 
+class Decorator(Tuner, Protocol):
+    """What a launcher needs of the decorator that owns it."""
+
+    _declared: list[Any]
+    _as_declared: list[dict[str, Any]]
+    _is_narrowed: bool
+    _is_run_replaced: bool
+    _tunable: Launcher
+    configs: list[Any]
+    bench_time: float
+
+    def __getattr__(self, name: str) -> Any:
+        """The other attributes are those of Triton's own class, which has no types."""
+
+
 class Launcher(Tunable):
-    def __init__(self, declaration: Declaration, tuner: Autotuner) -> None:
+    def __init__(self, declaration: Declaration, tuner: Decorator) -> None:
         self._tuner = tuner
         self._table: dict[Hashable, _Entry] = {}
         self._grids = declaration.kinds.of("(grid)")
@@ -206,7 +220,7 @@ class Launcher(Tunable):
         return config, answer
 
 
-def _stock_key(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def _stock_key(tuner: Decorator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     named = dict(zip(tuner.arg_names, args, strict=False))
     named |= {name: value for name, value in kwargs.items() if name in tuner.arg_names}
     values = [unwrapped(named[name]) for name in tuner.keys if name in named]

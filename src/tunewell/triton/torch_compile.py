@@ -17,7 +17,7 @@ def narrow_configs(*kernels: Any) -> None:
     Call it before `torch.compile` traces them. A kernel with nothing stored for today's build is left alone.
     A narrowed kernel is served and never tuned, until its `configs` are set again.
     """
-    everyone = [each._tuner for each in declared() if isinstance(each, Launcher)]
+    everyone: list[Any] = [each._tuner for each in declared() if isinstance(each, Launcher)]
     for tuner in [_tuner_in(kernel) for kernel in kernels] or everyone:
         if len(tuner._declared) > 1 and (winners := _winners(tuner)):
             tuner.__dict__.update(configs=winners, _is_narrowed=True)
