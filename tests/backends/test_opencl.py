@@ -15,7 +15,7 @@ from projects import ones, statuses, wait_until
 import tunewell as tw
 from tunewell.backends.opencl.source import describe
 from tunewell.core import children
-from tunewell.measure import isolation
+from tunewell.measure import executors
 from tunewell.toolchain.binaries import BinaryCache, Shelf
 
 pytestmark = pytest.mark.needs("pocl")
@@ -86,10 +86,10 @@ def test_configs_that_differ_in_their_launch_share_a_binary_but_not_a_time(spent
 
 @pytest.mark.usefixtures("built")
 def test_an_idle_worker_gives_the_device_back(monkeypatch):
-    monkeypatch.setattr(isolation, "_DEVICE_IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(executors, "_DEVICE_IDLE_SECONDS", 0.01)
     saxpy().resolve(64, 2.0, ones(), ones())
     wait_until(
-        lambda: not any(each.is_alive for each in children._children if isinstance(each, isolation.Worker)),
+        lambda: not any(each.is_alive for each in children._children if isinstance(each, executors.Worker)),
         10,
     )
 

@@ -8,7 +8,7 @@ from fake_clock import TAKES, spend
 from projects import statuses
 
 import tunewell as tw
-from tunewell.measure import bench
+from tunewell.measure import runner
 
 pytestmark = [pytest.mark.usefixtures("primed"), pytest.mark.filterwarnings("ignore:.*fails its check")]
 TWO_WAYS = tw.Space({"FAST": [0, 1]})
@@ -68,7 +68,7 @@ def test_a_loop_that_never_ends_on_seeded_data_is_cut_off(is_in_reference, monke
             pass
         return np.sqrt(x)
 
-    monkeypatch.setattr(bench, "_LEAST_SEEDED_SECONDS", 0.3)
+    monkeypatch.setattr(runner, "_LEAST_SEEDED_SECONDS", 0.3)
     reference = (lambda x: {"return": root(x)}) if is_in_reference else None
     assert both_pass(root, abs(varied(64)) + 1, reference=reference)
 

@@ -81,7 +81,7 @@ def _keep_the_lock_apart(device_lock):
 
 PATCHES = {
     "tunewell.measure.executors": _fake_the_times,
-    "tunewell.measure.bench": _widen_the_limits,
+    "tunewell.measure.runner": _widen_the_limits,
     "tunewell.core.device_lock": _keep_the_lock_apart,
 }
 

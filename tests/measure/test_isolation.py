@@ -218,7 +218,7 @@ def test_seconds_cuts_off_a_hang_without_calling_it_a_timeout(monkeypatch, tmp_p
 def test_a_worker_has_every_core_after_openmp_has_pinned_the_caller(project):
     ran = project.python("""
         from tunewell.core.device import usable_cpus
-        from tunewell.measure.isolation import Worker
+        from tunewell.measure.executors import Worker
         cores = list(usable_cpus())
         os.sched_setaffinity(0, cores[:1])
         say(sorted(os.sched_getaffinity(Worker().process.pid)) == cores)

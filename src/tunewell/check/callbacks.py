@@ -15,20 +15,19 @@ from tunewell.check.cases import RETURN, ReferenceFailed
 from tunewell.check.standard import Reference
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.pytorch import random_state_kept
-from tunewell.measure.bench import Bench
-from tunewell.measure.executors import is_out_of_memory
-from tunewell.measure.isolation import Failed
+from tunewell.measure.executors import Failed, is_out_of_memory
+from tunewell.measure.runner import Runner
 from tunewell.measure.sandbox import Arguments
 
 SMALL_INPUT = 16 << 20
 
 
 @random_state_kept()
-def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list[str]) -> Mapping[str, Any]:
+def ask_reference(reference: Reference, runner: Runner, contents: Any, names: list[str]) -> Mapping[str, Any]:
     """The right outputs for these contents of the sandbox. `names` are the kernel's arguments."""
     try:
-        with bench.running_reference(is_seeded=contents is not None):
-            answer = _call_on_copies(reference, bench, contents)
+        with runner.running_reference(is_seeded=contents is not None):
+            answer = _call_on_copies(reference, runner, contents)
     except Exception as error:
         if is_out_of_memory(error):
             raise MemoryError from error
@@ -38,7 +37,7 @@ def ask_reference(reference: Reference, bench: Bench, contents: Any, names: list
         )
         failure.summary = f"The reference raised {type(error).__name__}. Call `.tune()` to see where."
         raise failure from error
-    known = [*bench.stage.outputs, RETURN]
+    known = [*runner.sandbox.outputs, RETURN]
     if not isinstance(answer, Mapping) or not answer:
         what = "an empty dict" if isinstance(answer, Mapping) else f"a value of type {type(answer).__name__}"
         raise Error(
@@ -83,16 +82,16 @@ def ask_check(check: Callable[..., object], config: Mapping[str, Any], arguments
         raise Failed("wrong_result", "`check` refused it", f"`check` returned {answer!r}")
 
 
-def _call_on_copies(reference: Reference, bench: Bench, contents: Any) -> Any:
+def _call_on_copies(reference: Reference, runner: Runner, contents: Any) -> Any:
     """Large inputs are copied only for a reference that turns out to write to them."""
     try:
-        bench.reset(contents)
-        return _bound(reference, (), bench.stage.arguments(SMALL_INPUT))()
+        runner.reset(contents)
+        return _bound(reference, (), runner.sandbox.arguments(SMALL_INPUT))()
     except ValueError as error:
         if "read-only" not in str(error):
             raise
-    bench.reset(contents)
-    return _bound(reference, (), bench.stage.arguments(math.inf))()
+    runner.reset(contents)
+    return _bound(reference, (), runner.sandbox.arguments(math.inf))()
 
 
 def _bound(function: Callable[..., Any], first: tuple[Any, ...], arguments: Arguments) -> Callable[[], Any]:

@@ -19,8 +19,8 @@ from tunewell.check.values import dtype_of, is_constant, is_float
 from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.state import lazy
-from tunewell.measure.bench import memory_errors
-from tunewell.measure.isolation import DeviceSpoilt, Failed
+from tunewell.measure.executors import Failed, FatalCrash
+from tunewell.measure.runner import memory_errors
 from tunewell.measure.sandbox import Held, Sandbox
 
 RETURN = "return"
@@ -79,8 +79,8 @@ class Case:
 class Cases:
     """`own` is on the caller's data, and is all that needs making before the first candidate runs."""
 
-    def __init__(self, standard: Standard, call: Call, stage: Sandbox, truth: Truth, own: Case) -> None:
-        self._standard, self._call, self._stage, self._truth, self.own = standard, call, stage, truth, own
+    def __init__(self, standard: Standard, call: Call, sandbox: Sandbox, truth: Truth, own: Case) -> None:
+        self._standard, self._call, self._sandbox, self._truth, self.own = standard, call, sandbox, truth, own
         # Signs make sums cancel, which a tolerance that the user chose may not allow for.
         self.allows_signs = standard.allows_rounding and not callable(standard.check)
         is_named = standard.reference is not None
@@ -88,7 +88,7 @@ class Cases:
             *call.declared,
             *(name for name in own.expected if is_named or own.changes(name)),
         }
-        arrays = [each for each in stage.arrays if math.prod(each.data.shape)]
+        arrays = [each for each in sandbox.arrays if math.prod(each.data.shape)]
         floats = [each for each in arrays if is_float(dtype_of(each.data))]
         # Other values in these could send a write astray.
         indices = [each for each in floats if each.name in call.indices]
@@ -117,7 +117,7 @@ class Cases:
         self.unnamed = [
             each
             for each in arrays
-            if each.name in call.arrays and each.name in stage.outputs and each.name not in self._written
+            if each.name in call.arrays and each.name in sandbox.outputs and each.name not in self._written
         ]
 
     def conditions(self) -> list[str]:
@@ -241,7 +241,7 @@ class Cases:
         return any(each.name == name and each.key in case.fills for each in self.floats)
 
     def before(self, case: Case) -> dict[str, Any]:
-        return self._stage.before(case.contents)
+        return self._sandbox.before(case.contents)
 
     def _hides_faults(self, output: Held, base: Case) -> bool:
         """A config that skips its work, or needs a cleared output, would pass on such contents."""
@@ -295,10 +295,10 @@ class Cases:
         """None if what sets the standard refuses such data."""
         fills = {**base.fills, **{key: (*base.fills.get(key, ()), fill) for key, fill in more.items()}}
         with memory_errors(), np.errstate(all="ignore"):
-            contents = self._stage.altered({key: _in_turn(steps) for key, steps in fills.items()})
+            contents = self._sandbox.altered({key: _in_turn(steps) for key, steps in fills.items()})
             try:
                 return Case(fills, contents, self._truth(contents), cause)
-            except DeviceSpoilt:
+            except FatalCrash:
                 raise
             except (Failed, ReferenceFailed):
                 return None
@@ -307,7 +307,7 @@ class Cases:
         if name in case.derived:
             return case.derived[name]
         made = make() if self.floats else None
-        if sum(each.data.nbytes for each in self._stage.arrays) <= _MOST_KEPT_BYTES:
+        if sum(each.data.nbytes for each in self._sandbox.arrays) <= _MOST_KEPT_BYTES:
             case.derived[name] = made
         return made
 

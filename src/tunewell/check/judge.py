@@ -18,9 +18,8 @@ from tunewell.check.extras import extra_cases, with_accumulators_seeded
 from tunewell.check.standard import Standard
 from tunewell.check.values import dtype_of, is_constant, is_float
 from tunewell.core.call import Call
-from tunewell.measure.bench import Bench, memory_errors
-from tunewell.measure.executors import Candidate
-from tunewell.measure.isolation import DeviceSpoilt, Failed
+from tunewell.measure.executors import Candidate, Failed, FatalCrash
+from tunewell.measure.runner import Runner, memory_errors
 from tunewell.measure.sandbox import NO_SHIFTS, Held, Shifts
 
 
@@ -36,9 +35,9 @@ class Peers(Protocol):
 class Judge:
     """Its methods raise `Failed` for a wrong candidate, and `Untelling` if no candidate could be wrong."""
 
-    def __init__(self, standard: Standard, call: Call, bench: Bench, peers: Peers) -> None:
-        self._standard, self._call, self._bench, self._peers = standard, call, bench, peers
-        dtypes = [str(dtype_of(each.data)) for each in bench.stage.arrays]
+    def __init__(self, standard: Standard, call: Call, runner: Runner, peers: Peers) -> None:
+        self._standard, self._call, self._runner, self._peers = standard, call, runner, peers
+        dtypes = [str(dtype_of(each.data)) for each in runner.sandbox.arrays]
         self._precision = precision_of(standard.tolerance, dtypes, standard.is_lenient)
         self._compares = standard.against in ("reference", "default")
         self._cases: Cases | None = None
@@ -151,7 +150,7 @@ class Judge:
 
     def _learn(self, expected: dict[str, Expected]) -> Cases:
         own = Case({}, None, expected)
-        self._cases = Cases(self._standard, self._call, self._bench.stage, self._truth, own)
+        self._cases = Cases(self._standard, self._call, self._runner.sandbox, self._truth, own)
         try:
             self._cases.require_telling()
         except Untelling:
@@ -172,7 +171,7 @@ class Judge:
         for case in cases:
             try:
                 self._examine_on(candidate, case)
-            except DeviceSpoilt:
+            except FatalCrash:
                 raise
             except Failed as failure:
                 if failure.status != "starved" and case.is_optional and self._default_fails(candidate, case):
@@ -255,7 +254,7 @@ class Judge:
             try:
                 if peer is not self.trusted:
                     self._is_excused(peer)
-            except DeviceSpoilt:
+            except FatalCrash:
                 raise
             except Failed:
                 continue
@@ -264,12 +263,12 @@ class Judge:
     def _results(
         self, candidate: Candidate, case: Case, shifts: Shifts = NO_SHIFTS, asks: bool = True
     ) -> Iterator[Mapping[str, Any]]:
-        stage = self._bench.stage
+        sandbox = self._runner.sandbox
         quietly = np.errstate(all="ignore") if case.fills else contextlib.nullcontext()
-        with quietly, self._bench.run(candidate, case.contents, shifts) as ran:
-            yield {**(ran.arguments or stage.arguments()).named, RETURN: ran.result}
+        with quietly, self._runner.run(candidate, case.contents, shifts) as ran:
+            yield {**(ran.arguments or sandbox.arguments()).named, RETURN: ran.result}
             if asks and callable(check := self._standard.check):
-                ask_check(check, candidate.config, ran.arguments or stage.arguments(SMALL_INPUT))
+                ask_check(check, candidate.config, ran.arguments or sandbox.arguments(SMALL_INPUT))
 
     def _mismatch(self, case: Case, results: Mapping[str, Any]) -> Mismatch | None:
         for name, expected in case.expected.items() if self._compares else ():
@@ -279,9 +278,9 @@ class Judge:
 
     def _truth(self, contents: Any) -> dict[str, Expected]:
         if reference := self._standard.reference:
-            answer = ask_reference(reference, self._bench, contents, list(self._call.named))
+            answer = ask_reference(reference, self._runner, contents, list(self._call.named))
             before, fresh = (
-                self._bench.stage.before(contents),
+                self._runner.sandbox.before(contents),
                 {name for name in answer if is_fresh(answer, name)},
             )
             return {
@@ -293,5 +292,5 @@ class Judge:
             return self._expected(results, contents)
 
     def _expected(self, results: Mapping[str, Any], contents: Any) -> dict[str, Expected]:
-        before, names = self._bench.stage.before(contents), (*self._bench.stage.outputs, RETURN)
+        before, names = self._runner.sandbox.before(contents), (*self._runner.sandbox.outputs, RETURN)
         return {name: Expected(results[name], self._precision, before.get(name)) for name in names}

@@ -35,7 +35,7 @@ from tunewell.fleet.messages import (
 )
 from tunewell.fleet.remote_store import RemoteStore, TrackedBinaries, catalog_of
 from tunewell.fleet.watching import WatchedConfigs
-from tunewell.measure.isolation import DeviceSpoilt
+from tunewell.measure.executors import FatalCrash
 from tunewell.measure.watchdog import when_stuck
 from tunewell.runtime.arguments import configs_for, device_for
 from tunewell.runtime.finder import load_kernels, namesake
@@ -113,7 +113,7 @@ class _Tuner:
             with options(**settings, mode="tune", inherit=False), modes_of(assignment.problem):
                 done = self._done(assignment, kernel)
         except Exception as error:
-            if isinstance(error.__cause__, DeviceSpoilt):
+            if isinstance(error.__cause__, FatalCrash):
                 os._exit(1)  # Only a new process can use the GPU again, and it goes on without that config.
             task = Task(kernel, assignment.problem, assignment.layout)
             done = Done(assignment.number, failure=failure_of(error, task))

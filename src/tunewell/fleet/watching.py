@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewell.backends.protocol import Variant
 from tunewell.core.records import Config, canonical, plain
-from tunewell.measure.isolation import Failed
+from tunewell.measure.executors import Failed
 from tunewell.solvers.configs import Configs
 
 

@@ -18,7 +18,6 @@ from pathlib import Path
 from tunewell.core.files import discard, make_folder
 from tunewell.core.records import digest
 from tunewell.core.state import ForkSafeLock
-from tunewell.measure.isolation import Failed
 
 _NAME_LENGTH = 32
 _FATAL = b"Fatal Python error"
@@ -39,17 +38,14 @@ class CrashLog(contextlib.ExitStack):
         with contextlib.suppress(OSError):
             self._open()
 
+    def has_killed(self, config: str) -> bool:
+        """Whether the config with this canonical text is to blame for the death of a process."""
+        deaths = self._deaths.get(digest(config).encode(), [])
+        return len(deaths) >= _DEATHS_TO_BLAME or any(is_proven for _, is_proven in deaths)
+
     @contextlib.contextmanager
     def running(self, config: str) -> Iterator[None]:
-        """Raises `Failed` if the config with this canonical text has killed a process."""
-        name = digest(config).encode()
-        deaths = self._deaths.get(name, [])
-        if len(deaths) >= _DEATHS_TO_BLAME or any(is_proven for _, is_proven in deaths):
-            raise Failed(
-                "crash",
-                "it killed the process that ran it. To try it again, delete `crashes/` in home and retune",
-            )
-        self._write(name)
+        self._write(name := digest(config).encode())
         try:
             yield
         finally:

@@ -1,30 +1,42 @@
-"""What trials run on in place of a call's arguments, so that everything of the caller's is left alone."""
+"""What trials run on in place of a call's arguments, so that everything of the caller's is left alone.
+
+The `Sandbox` knows what to copy, alter and restore, and when. A `Memory` knows how, for one kind of array.
+"""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+)
 from typing import Any, NamedTuple, Protocol
 
-from tunewell.core.arrays import DEEPEST, SCALARS, fields_of, is_stateless, items_of
+from tunewell.core.arrays import DEEPEST, SCALARS, base_tensor, fields_of, is_stateless, items_of
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError
 
 PAGE = 4096
-GUARD = 4 * PAGE
+GUARD = 4 * PAGE  # The bytes on each side of an output that show a write out of bounds.
 
 Shifts = Mapping[str, int]  # By how many bytes to move each array. Those that overlap move together.
 NO_SHIFTS: Shifts = {}
 
 _MUTABLE = (MutableSequence, MutableMapping, MutableSet, Iterator)
+_BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    named: dict[str, Any]
+    named: dict[str, Any]  # One of Triton's descriptors shows here as its tensor.
 
 
 class Held(NamedTuple):
@@ -35,47 +47,146 @@ class Held(NamedTuple):
     data: Any
 
 
-class Sandbox(Protocol):
-    """Where a method takes `contents`, that is what `altered` gave, or None for the caller's data."""
+class Region(Protocol):
+    """Arrays that share memory. They are copied as one, so that they still alias each other.
 
-    @property
-    def arrays(self) -> list[Held]: ...
+    An `array` is as the caller gave it. A `start` is what `copy` returned, or None for the caller's data.
+    """
 
-    @property
-    def outputs(self) -> list[str]:
-        """The arguments that hold something which a candidate can change."""
+    outputs: list[str]  # The arguments through which it may be written. With none, it is only read.
+    size: int
+    is_dirty: bool  # Whether some candidate has changed it.
 
-    def altered(self, fills: Mapping[int, Callable[[Any], None]]) -> Any:
-        """The caller's data, with a copy of each of these arrays changed in place by its function."""
+    def can_alter(self, array: Any) -> bool:
+        """Whether this array may be changed in a copy."""
 
-    def reset(self, contents: Any = None, shifts: Shifts = NO_SHIFTS) -> None:
-        """Get ready for a run. `shifts` are for a candidate in the worker."""
+    def copy(self) -> Any:
+        """New memory that holds the caller's data."""
 
-    def arguments(self, copied_up_to: float = -1) -> Arguments:
-        """What to pass in this process. Inputs of up to so many bytes are copies, to scribble on."""
+    def plain(self, array: Any, start: Any) -> Any:
+        """The array within `start`, as a plain NumPy array or tensor."""
 
-    def before(self, contents: Any = None) -> dict[str, Any]:
-        """The arguments by name, as a run finds them. No run changes these."""
+    def before(self, array: Any, start: Any) -> Any:
+        """The same, of the caller's own kind."""
 
-    def overrun(self) -> str | None:
-        """The array that the last run wrote outside of, if any."""
+    def reset(self, start: Any, shift: int) -> None:
+        """Make the next run begin from `start`, so many bytes further on."""
 
-    def note_writes(self) -> None:
-        """After a run from the caller's data. Timing then restores only what some candidate has changed."""
+    def stand_in(self, array: Any, copied_up_to: float) -> Any:
+        """What a run in this process is given. See `Sandbox.arguments`."""
 
-    def dirty_spans(self) -> list[tuple[int, int]]: ...
+    def is_overrun(self) -> bool:
+        """Whether the last run wrote outside its arrays."""
+
+    def has_changed(self) -> bool:
+        """Whether the last run left it different from the caller's data."""
+
+    def restore(self) -> None:
+        """Quickly put the caller's data back between two timed runs."""
+
+
+class Memory(Protocol):
+    has_state: bool  # Whether an array has more to it than its memory, so each run needs a new stand-in.
+
+    def takes(self, value: Any, name: str) -> bool:
+        """Whether this is an array that it will stand in for. `name` is of the argument that holds it."""
+
+    def is_writable(self, array: Any) -> bool: ...
+
+    def lay_out(self, arrays: list[Any], outputs: list[tuple[str, Any]]) -> dict[int, Region]:
+        """The region of each array, by its `id`. `outputs` are the names and arrays that may be written."""
+
+    def wait(self) -> None:
+        """Wait for the work that Python code has queued on the stand-ins."""
 
     def close(self) -> None: ...
 
 
-class Copier:
-    """Finds the arrays in a call's arguments, and copies all that holds them around stand-ins for those.
+Contents = dict[Region, Any] | None  # The start of each region that differs from the caller's data.
 
-    `stages(value, name)` says whether the sandbox will stand in for a value.
-    """
 
-    def __init__(self, call: Call, stages: Callable[[Any, str], bool]) -> None:
-        self._call, self._stages = call, stages
+class Sandbox:
+    """The owner of `memory` closes it after the sandbox."""
+
+    def __init__(self, call: Call, memory: Memory) -> None:
+        self._call, self.memory, self._copier = call, memory, _Copier(call, memory.takes)
+        found = self._copier.arrays
+        written = [(name, each) for name, each in found if name in call.outputs and memory.is_writable(each)]
+        self._given = {id(each): each for _, each in found}
+        self._region_of = memory.lay_out(list(self._given.values()), written)
+        self._regions = list(dict.fromkeys(self._region_of.values()))
+        self._written = [each for each in self._regions if each.outputs]
+        changeable = self._copier.changeable | {name for name, _ in written}
+        self.outputs = [name for name in call.named if name in changeable]
+        self.arrays = [
+            Held(id(each), name, self._region_of[id(each)].plain(each, None)) for name, each in found
+        ]
+        self.contents: Contents = None
+        self.shifts = NO_SHIFTS
+
+    def close(self) -> None:
+        """An error's traceback may keep the sandbox alive, but must not keep its memory."""
+        self.contents, self.arrays, self._regions, self._written, self._region_of = None, [], [], [], {}
+
+    def altered(self, fills: Mapping[int, Callable[[Any], None]]) -> Contents:
+        """The caller's data, with a copy of the array with each key changed in place by its function."""
+        contents = {}
+        for key, fill in fills.items():
+            if (region := self._region_of[key]).can_alter(self._given[key]):
+                if region not in contents:
+                    contents[region] = region.copy()
+                fill(region.plain(self._given[key], contents[region]))
+        return contents
+
+    def reset(self, contents: Contents = None, shifts: Shifts = NO_SHIFTS) -> None:
+        """Get ready for a run. `shifts` are for a candidate in the worker."""
+        self.contents, self.shifts = contents, shifts
+        moved = {self._region_of[id(self._call.named[name])]: shift for name, shift in shifts.items()}
+        for region in self._regions:
+            region.reset((contents or {}).get(region), moved.get(region, 0))
+
+    def arguments(self, copied_up_to: float = -1) -> Arguments:
+        """What to pass in this process. Inputs of up to so many bytes are copies, which may be written."""
+        return self._copier.copy(lambda each: self._region_of[id(each)].stand_in(each, copied_up_to))
+
+    def before(self, contents: Contents = None) -> dict[str, Any]:
+        """The arguments by name, as a run on `contents` finds them. No run changes these."""
+
+        def stand_in(array: Any) -> Any:
+            region = self._region_of[id(array)]
+            return region.before(array, (contents or {}).get(region))
+
+        return self._copier.copy(stand_in).named
+
+    def overrun(self) -> str | None:
+        """The output that the last run wrote outside of, if any."""
+        return next((each.outputs[0] for each in self._written if each.is_overrun()), None)
+
+    def note_writes(self) -> None:
+        """Call after a run on the caller's data. Timing then restores only what candidates change."""
+        for region in self._written:
+            region.is_dirty = region.is_dirty or region.has_changed()
+
+    @property
+    def dirty_bytes(self) -> int:
+        return sum(each.size for each in self._written if each.is_dirty)
+
+    def fresh_arguments(self, only: Collection[str] | None = None) -> Iterator[Arguments]:
+        """For one timed run after another. Before each, the outputs are restored, or `only` those named."""
+        dirty = [each for each in self._written if each.is_dirty]
+        restored = [each for each in dirty if only is None or any(name in only for name in each.outputs)]
+        arguments = self.arguments()
+        while True:
+            for region in restored:
+                region.restore()
+            yield self.arguments() if self._copier.has_state or self.memory.has_state else arguments
+
+
+class _Copier:
+    """Finds the arrays in a call's arguments, and copies the containers and objects that hold them."""
+
+    def __init__(self, call: Call, takes: Callable[[Any, str], bool]) -> None:
+        self._call, self._takes = call, takes
         self.arrays: list[tuple[str, Any]] = []  # Each with the name of its argument.
         self.changeable: set[str] = set()  # Outputs that hold more than arrays.
         self.has_state = False  # Whether every run needs a new copy.
@@ -94,6 +205,7 @@ class Copier:
                 ) from None
 
     def copy(self, stand_in: Callable[[Any], Any]) -> Arguments:
+        """The arguments, with `stand_in(array)` in place of each array."""
         call, made = self._call, dict(self._kept)
         for _, array in self.arrays:
             made[id(array)] = stand_in(array)
@@ -102,7 +214,7 @@ class Copier:
         return Arguments(
             tuple([made.get(id(value), value) for value in call.args]),
             {name: made.get(id(value), value) for name, value in call.kwargs.items()},
-            {name: made.get(id(value), value) for name, value in call.named.items()},
+            {name: base_tensor(made.get(id(value), value)) for name, value in call.named.items()},
         )
 
     def _walk(self, value: Any, name: str, met: set[int], depth: int, in_object: bool) -> None:
@@ -110,16 +222,14 @@ class Copier:
             return
         met.add(id(value))
         is_output = name in self._call.outputs
-        if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and isinstance(
+        if isinstance(value, _BOUND_BUILTINS) and isinstance(
             value.__self__, _MUTABLE
-        ):
+        ):  # Such as `seen.append`.
             self._refuse_iterator(value.__self__, name, depth + 1)
-            self._kept[id(value)] = getattr(
-                copy.copy(value.__self__), value.__name__
-            )  # such as `seen.append`
+            self._kept[id(value)] = getattr(copy.copy(value.__self__), value.__name__)
         elif is_stateless(value):
             self._kept[id(value)] = value
-        elif self._stages(value, name):
+        elif self._takes(value, name):
             if in_object and not is_output:
                 self._kept[id(value)] = value
             else:

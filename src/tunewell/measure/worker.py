@@ -34,14 +34,14 @@ class _Jobs:
     def __init__(self) -> None:
         self._mapped: dict[str, tuple[int, int]] = {}
         self._runners: dict[int, Any] = {}
-        # What the runners of one stage share. Each can `refresh` and `close`.
+        # What the runners of one sandbox share. Each can `refresh` and `close`.
         self._kept: dict[Any, Any] = {}
 
     def start(self) -> None:
         """The answer tells the caller that the worker is up."""
 
-    def stage(self, files: Sequence[int]) -> None:
-        """Map a stage's files in place of the last one's. Inputs are read-only, so writing one is a crash."""
+    def map(self, files: Sequence[int]) -> None:
+        """Map a sandbox's files in place of the last. Inputs are read-only, so writing one is a crash."""
         while self._kept:
             self._kept.popitem()[1].close()
         for address, size in self._mapped.values():
@@ -67,7 +67,7 @@ class _Jobs:
         self._runners[number] = importlib.import_module(runner).Runner(details, values)
 
     def refresh(self) -> None:
-        """The stage holds other contents now, so copies of it on a device are out of date."""
+        """The sandbox holds other contents now, so copies of it on a device are out of date."""
         for each in self._kept.values():
             each.refresh()
 
@@ -90,7 +90,7 @@ def serve(channel: Channel) -> None:
     while True:
         (verb, *arguments), files = channel.receive()
         try:
-            answer = "ok", getattr(jobs, verb)(*([files] if verb == "stage" else arguments))
+            answer = "ok", getattr(jobs, verb)(*([files] if verb == "map" else arguments))
         except BuildError as error:
             answer = "starved" if isinstance(error, Starved) else "compile_error", str(error)
         except MemoryError:

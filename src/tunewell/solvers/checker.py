@@ -23,7 +23,7 @@ from tunewell.solvers.configs import Configs, Offer
 
 if TYPE_CHECKING:
     from tunewell.check.cases import Untelling
-    from tunewell.measure.isolation import Failed
+    from tunewell.measure.executors import Failed
     from tunewell.solvers.examiner import Examiner
 
 _MOST_FAILED_CHECKS = 16  # For one call. After those, only the default is tried.

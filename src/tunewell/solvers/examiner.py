@@ -22,10 +22,8 @@ from tunewell.core.errors import BuildError, CompileTimeout, NoCompiler, Starved
 from tunewell.core.records import STATUSES, Measurement, canonical, describe, digest, plain, timestamp
 from tunewell.core.state import lazy
 from tunewell.core.version import __version__
-from tunewell.measure.bench import Bench
-from tunewell.measure.executors import Candidate
-from tunewell.measure.isolation import DeviceSpoilt, Failed
-from tunewell.measure.stage import Stage
+from tunewell.measure.executors import Candidate, Failed, FatalCrash
+from tunewell.measure.runner import Runner
 from tunewell.solvers.configs import Configs
 from tunewell.toolchain.commands import in_parallel
 
@@ -62,12 +60,12 @@ class Examiner(contextlib.ExitStack):
     def __enter__(self) -> Self:
         configs, options = self.configs, self.catalog.options
         crashes = options.home / "crashes" / digest(configs.name, configs.device, *configs.declaration.build)
-        self.bench = self.enter_context(Bench(configs.call, options.timeout, self.runs_in_worker, crashes))
+        self.runner = self.enter_context(Runner(configs.call, options.timeout, self.runs_in_worker, crashes))
         return self
 
     @lazy
     def judge(self) -> Judge:
-        return Judge(self.standard, self.configs.call, self.bench, self)
+        return Judge(self.standard, self.configs.call, self.runner, self)
 
     def holding_device(self) -> contextlib.AbstractContextManager[None]:
         return timing(self.configs.call.place.lock_name, self.needs_device_alone)
@@ -153,7 +151,7 @@ class Examiner(contextlib.ExitStack):
         self._passed.discard(point)
         self.failures[point] = failure
         self._record_failure(point, failure)
-        if isinstance(failure, DeviceSpoilt):
+        if isinstance(failure, FatalCrash):
             raise TuningError(
                 f"With {describe(self.configs.domain.config(point))}, {self.configs} left the GPU unusable "
                 f"in this process: {failure.reason}. Check its bounds. That config is recorded as a crash, "
@@ -162,7 +160,7 @@ class Examiner(contextlib.ExitStack):
 
     def _record_failure(self, point: Point, failure: Failed) -> None:
         """A check is stored by whoever asked for it, unless it ends in an error."""
-        if isinstance(failure, DeviceSpoilt):
+        if isinstance(failure, FatalCrash):
             self.catalog.store.add([self.measurement(point, failure.status, reason=failure.reason)])
 
     def measurement(
@@ -187,23 +185,21 @@ class Examiner(contextlib.ExitStack):
             return Evidence(configs.stored(point), scope, sizes, False, timestamp(), [])
         configs.declaration.ledger.run_here.add((candidate.text, scope))
         # NumPy aligns arrays by chance. Where it is cheap, all those chances are covered at once.
-        is_small = sum(each.data.nbytes for each in self.bench.stage.arrays) <= _MOST_SHIFTED_BYTES
-        if candidate.remote and is_small and self.bench.pace_of(candidate) <= _MOST_SHIFTED_MS:
+        is_small = self.runner.nbytes <= _MOST_SHIFTED_BYTES
+        if candidate.remote and is_small and self.runner.pace_of(candidate) <= _MOST_SHIFTED_MS:
             sizes = self._at_other_alignments(candidate, sizes, solver.program.sensitivity.alignment)
         return Evidence(configs.stored(point), scope, sizes, True, timestamp(), self.judge.conditions)
 
     def _at_other_alignments(self, candidate: Candidate, sizes: Sizes, widest: int) -> Sizes:
         """`sizes`, with each ordinary alignment at which the candidate passes too."""
-        stage, tiles = self.bench.stage, own_tiles(candidate.config)
-        assert isinstance(stage, Stage)
+        tiles = own_tiles(candidate.config)
         addresses = {name: array.address for name, array in self.configs.call.arrays.items() if array.size}
         for wanted in ordinary_placements(list(addresses), widest):
             # An array that is less aligned than NumPy's keeps its odd offset.
             shifts = {
                 name: (wanted[name] - at + at % ORDINARY_ALIGNMENT) % widest for name, at in addresses.items()
             }
-            self.bench.reset(None, shifts)
-            more = alignments_of({name: stage.place(name)[1] for name in addresses}, widest)
+            more = alignments_of(self.runner.offsets(shifts), widest)
             known = {name: sizes.get(name, []) for name in more}
             if not facts_of(more, tiles) <= facts_of(known, tiles):
                 with self.holding_device():

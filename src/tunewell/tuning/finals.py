@@ -6,8 +6,8 @@ import functools
 
 from tunewell.check.evidence import Evidence
 from tunewell.core.domain import Point
-from tunewell.measure.bench import Timing
 from tunewell.measure.race import Race, spread_of
+from tunewell.measure.runner import Timing
 from tunewell.tuning.trials import Trials
 
 _SPARE_SECONDS = 0.02  # So much more timing is never worth saving.
@@ -61,7 +61,7 @@ class Finals:
 
     def _has_time(self, started: float, rounds: int) -> bool:
         """The finals take about as long as the search's own timing, with more for the first rounds."""
-        if self._trials.bench.has_own_timer:  # It repeats the kernel as its user sees fit.
+        if self._trials.runner.has_own_timer:  # It repeats the kernel as its user sees fit.
             return False
         seconds, share = (30.0, 2.0) if rounds < 3 else (2.0, 1.0) if rounds < 6 else (0.25, 0.5)
         now, allowed = self._trials.elapsed(), max(seconds, share * self._trials.seconds_measuring)
@@ -72,7 +72,7 @@ class Finals:
         trials = self._trials
         default = trials.twins.get(trials.configs.default, trials.configs.default)
         is_left_out = default != winner and default in trials.least_ms and default not in race.samples
-        if is_left_out and trials.has_passed(default) and not trials.bench.has_own_timer:
+        if is_left_out and trials.has_passed(default) and not trials.runner.has_own_timer:
             seconds = (trials.least_ms[default] + trials.least_ms[winner]) / 1e3
             is_cheap = seconds <= max(_SPARE_SECONDS, trials.seconds_measuring / 16)
             if is_cheap and trials.elapsed() + seconds < trials.seconds:

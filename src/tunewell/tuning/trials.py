@@ -13,8 +13,8 @@ from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import Point
 from tunewell.core.records import STATUSES, Measurement, rounded
 from tunewell.core.state import counted
-from tunewell.measure.bench import Timing
-from tunewell.measure.isolation import Failed, Overrun
+from tunewell.measure.executors import Failed, Overrun
+from tunewell.measure.runner import Timing
 from tunewell.solvers.configs import Configs
 from tunewell.solvers.examiner import Examiner
 
@@ -41,7 +41,7 @@ class Trials(Examiner):
     def __enter__(self) -> Self:
         super().__enter__()
         self.elapsed = self.enter_context(work_clock())
-        self.bench.seconds_left = lambda: self.seconds - self.elapsed()
+        self.runner.seconds_left = lambda: self.seconds - self.elapsed()
         self.callback(self.save)
         return self
 
@@ -76,7 +76,7 @@ class Trials(Examiner):
 
     def _time(self, point: Point) -> None:
         try:
-            measured = self.bench.first_look(self.candidates[point])
+            measured = self.runner.first_look(self.candidates[point])
         except Failed as failure:
             self.fail(point, failure)
             return
@@ -111,7 +111,7 @@ class Trials(Examiner):
             for point in points:
                 candidate = self.candidates[point]
                 try:
-                    sample = self.bench.sample(candidate) or self.bench.sample(candidate)
+                    sample = self.runner.sample(candidate) or self.runner.sample(candidate)
                 except Failed as failure:
                     self.fail(point, failure)
                 else:

@@ -72,6 +72,6 @@ def test_tensors_without_memory_are_refused():
 
 
 def test_trials_on_the_callers_own_tensor_do_not_count_as_changes_to_it(monkeypatch):
-    monkeypatch.setattr("tunewell.measure.tensor_stage._is_worth_copying", lambda tensors: False)
+    monkeypatch.setattr("tunewell.measure.tensor_memory._is_worth_copying", lambda tensors: False)
     adder()[over(24)](numbers(), numbers(), out := torch.zeros(24), 24)
     assert torch.equal(out, 2 * numbers()) and out._version == 0

@@ -16,7 +16,7 @@ from triton_kernels import Clock, blocks, over, randn, zeros
 import tunewell as tw
 from tunewell.catalog.open import open_database
 from tunewell.cli.main import main
-from tunewell.measure import tensor_stage
+from tunewell.measure import tensor_memory
 from tunewell.triton import autotune, narrow_configs
 
 
@@ -129,7 +129,7 @@ def test_a_view_may_stand_for_the_start_of_its_storage():
 
 
 def test_a_small_view_of_a_large_storage_is_restored_in_place(monkeypatch):
-    monkeypatch.setattr(tensor_stage, "_SMALL_STORAGE", 0)
+    monkeypatch.setattr(tensor_memory, "_SMALL_STORAGE", 0)
     whole = zeros(1000)
     autotune(blocks(), ["n"])(kernels.increment)[over(100)](whole[200:300], 100)
     assert whole[200:300].eq(1).all() and whole.sum() == 100
@@ -186,7 +186,7 @@ def test_the_call_completes_where_a_copy_does_not_fit(monkeypatch, home):
     def refuse(*args):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(tensor_stage, "_Region", refuse)
+    monkeypatch.setattr(tensor_memory, "_Region", refuse)
     with pytest.warns(UserWarning, match="not enough memory"):
         assert added(adder(clock := Clock()), clock) == 16
     assert not clock.timed

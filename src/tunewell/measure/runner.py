@@ -9,20 +9,17 @@ import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from tunewell.core.call import Call
+from tunewell.core.call import Call, Launching
 from tunewell.core.records import is_valid_time
+from tunewell.core.state import lazy
 from tunewell.measure.crashes import CrashLog
-from tunewell.measure.executors import Candidate, Executor, InCaller, InWorker, Ran, is_out_of_memory
-from tunewell.measure.isolation import Failed, Overrun
+from tunewell.measure.executors import Candidate, Failed, InCaller, InWorker, Overrun, Ran, is_out_of_memory
+from tunewell.measure.host_memory import HostMemory
 from tunewell.measure.race import CLEAR_LOSER, median, spread_of
-from tunewell.measure.sandbox import NO_SHIFTS, Shifts
-from tunewell.measure.stage import Stage
+from tunewell.measure.sandbox import NO_SHIFTS, Contents, Memory, Sandbox, Shifts
 from tunewell.measure.watchdog import TimeIsUp, Watchdog
-
-if TYPE_CHECKING:
-    from tunewell.measure.tensor_stage import TensorStage
 
 SAMPLE_MS = 0.2  # A sample has enough calls to last this long, which is far above the clock's step.
 _LONG_PYTHON_MS = 2000.0
@@ -68,8 +65,11 @@ def memory_errors() -> Iterator[None]:
         raise MemoryError(str(error)) from None
 
 
-class Bench(contextlib.ExitStack):
-    """Raises `MemoryError` if the copies do not fit. Its methods raise `Failed` for a bad candidate."""
+class Runner(contextlib.ExitStack):
+    """Raises `MemoryError` if the copies do not fit. Its methods raise `Failed` for a bad candidate.
+
+    `compiled` says that some candidates run in the worker. `crashes` is the folder of the `CrashLog`.
+    """
 
     def __init__(self, call: Call, timeout: float | None, compiled: bool, crashes: Path) -> None:
         super().__init__()
@@ -80,52 +80,58 @@ class Bench(contextlib.ExitStack):
         self._pace: dict[Hashable, float] = {}  # Milliseconds for a call, as far as is known.
         self._last: Candidate | str | None = None  # What last ran from the caller's data, or "timing".
         self._may_have_idle_threads = False
-        self._watchdog: Watchdog | None = None
         self._launching = call.launching
         self.has_own_timer = bool(call.launching and call.launching.timer)
-        self.stage: Stage | TensorStage
-        self._in_caller: InCaller | None = None
         self._in_worker: InWorker | None = None
         with contextlib.ExitStack() as undo, memory_errors():
+            memory: Memory
             if call.launching and not compiled:
-                from tunewell.measure import tensor_stage
+                from tunewell.measure.tensor_memory import TensorMemory  # It imports PyTorch.
 
-                self.stage = tensor_stage.TensorStage(call)
+                memory = TensorMemory(may_move=not call.launching.is_indirect)
             else:
-                self.stage = Stage(call, shared=compiled)
-            undo.callback(self.stage.close)
-            if compiled and isinstance(self.stage, Stage):
-                self._in_worker = InWorker(self.stage)
-                undo.callback(self._in_worker.close)
+                memory = self._host_memory = HostMemory(call, is_shared=compiled)
+            undo.callback(memory.close)
+            self.sandbox = undo.enter_context(contextlib.closing(Sandbox(call, memory)))
+            if compiled:
+                self._in_worker = undo.enter_context(
+                    contextlib.closing(InWorker(self.sandbox, self._host_memory))
+                )
             self.push(undo.pop_all())
+        self.nbytes = sum(each.data.nbytes for each in self.sandbox.arrays)  # of all the call's arrays
 
-    def reset(self, contents: Any = None, shifts: Shifts = NO_SHIFTS) -> None:
+    def offsets(self, shifts: Shifts) -> dict[str, int]:
+        """Where the worker finds each of these arrays after the shifts, counted from the start of a page."""
+        self.reset(None, shifts)
+        return {name: self._host_memory.place(name)[1] for name in shifts}
+
+    def reset(self, contents: Contents = None, shifts: Shifts = NO_SHIFTS) -> None:
         self._last = None
-        self.stage.reset(contents, shifts)
+        self.sandbox.reset(contents, shifts)
 
     @contextlib.contextmanager
-    def run(self, candidate: Candidate, contents: Any = None, shifts: Shifts = NO_SHIFTS) -> Iterator[Ran]:
-        """Once, untimed but for a rough pace. Its outputs are good until the block ends."""
+    def run(
+        self, candidate: Candidate, contents: Contents = None, shifts: Shifts = NO_SHIFTS
+    ) -> Iterator[Ran]:
+        """Run it once for a check, and note roughly how long it takes. Read its outputs inside the block."""
         ran = self._ran(candidate, contents, shifts)
-        self._slowest_ms = max(
-            self._slowest_ms, ran.nanoseconds / 1e6 if is_valid_time(ran.nanoseconds) else 0
-        )
+        time_ms = ran.nanoseconds / 1e6 if is_valid_time(ran.nanoseconds) else None
+        self._slowest_ms = max(self._slowest_ms, time_ms or 0)
         try:
-            if name := self.stage.overrun():
+            if name := self.sandbox.overrun():
                 if candidate.remote and self._in_worker:
                     self._in_worker.distrust()
                 raise Overrun("wrong_result", f"it wrote outside {name}")
             if is_plain := contents is None and not shifts:
-                self.stage.note_writes()
-                is_timed = is_valid_time(ran.nanoseconds)
-                self._pace[candidate.variant.identity] = ran.nanoseconds / 1e6 if is_timed else math.inf
+                self.sandbox.note_writes()
+                self._pace[candidate.variant.identity] = time_ms or math.inf
             yield ran
         finally:
             if ran.finish:
                 ran.finish()
         self._last = candidate if is_plain else None
 
-    def _ran(self, candidate: Candidate, contents: Any, shifts: Shifts) -> Ran:
+    def _ran(self, candidate: Candidate, contents: Contents, shifts: Shifts) -> Ran:
         executor = self._executor(candidate)
         self.reset(contents, shifts)
         try:
@@ -136,20 +142,18 @@ class Bench(contextlib.ExitStack):
                 raise
         return self._ran(candidate, contents, shifts)
 
-    def seeded_seconds(self) -> float:
+    def _seeded_seconds(self) -> float:
         """How long a run on seeded data may take."""
         return self._timeout or max(_LEAST_SEEDED_SECONDS, _TIMES_THE_BEST * self._slowest_ms / 1e3)
 
     @contextlib.contextmanager
     def running_reference(self, is_seeded: bool) -> Iterator[None]:
-        """On the caller's data it takes as long as it likes, and that sets its limit on seeded data."""
+        """On the caller's data it has no time limit. Its time there sets its limit on seeded data."""
         self._keep_numpys_generator()
         started = time.monotonic()
-        if is_seeded and self._watchdog is None:
-            self._watchdog = self.enter_context(contextlib.closing(Watchdog()))
-        seconds = self.seeded_seconds() if is_seeded else math.inf
+        seconds = self._seeded_seconds()
         try:
-            with self._watchdog.limit(seconds) if self._watchdog else contextlib.nullcontext():
+            with self._watchdog.limit(seconds) if is_seeded else contextlib.nullcontext():
                 yield
         except TimeIsUp:
             raise TimeoutError(f"it did not finish in {seconds:g} s") from None
@@ -188,7 +192,7 @@ class Bench(contextlib.ExitStack):
         if self._last is not candidate and self._last != "timing":
             self.reset()
         pace = self._pace[candidate.variant.identity]
-        restored = sum(size for _, size in self.stage.dirty_spans())
+        restored = self.sandbox.dirty_bytes
         calls = max(1, min(math.ceil(SAMPLE_MS / pace), _MOST_CALLS, _MOST_RESTORED_BYTES // (restored + 1)))
         # After another candidate, a short one finds the caches and the branch predictor set against it.
         warm_ups = 0 if warm or pace > SAMPLE_MS else 1
@@ -202,36 +206,31 @@ class Bench(contextlib.ExitStack):
         return time_ms
 
     def _keep_numpys_generator(self) -> None:
-        """What trials draw from it is drawn again afterwards."""
+        """Put NumPy's global generator back at the end, so that tuning changes none of the caller's draws."""
         if generator := sys.modules.get("numpy.random"):
             self.callback(generator.set_state, generator.get_state(legacy=False))
 
-    def _executor(self, candidate: Candidate) -> Executor:
-        if candidate.remote and self._in_worker:
-            return self._in_worker
-        if self._in_caller is None:
-            self._keep_numpys_generator()
-            if self._launching:
-                from tunewell.measure.tensor_executor import OnTensors
+    def _executor(self, candidate: Candidate) -> InCaller | InWorker:
+        return self._in_worker if candidate.remote and self._in_worker else self._in_caller
 
-                self._in_caller = OnTensors(self.stage, self._launching)
-            else:
-                assert isinstance(self.stage, Stage)
-                self._in_caller = InCaller(self.stage)
-            self.callback(self._in_caller.close)
-            self._crash_log = self.enter_context(CrashLog(self._crashes))
-        return self._in_caller
+    @lazy
+    def _in_caller(self) -> InCaller:
+        self._keep_numpys_generator()
+        crashes = self.enter_context(CrashLog(self._crashes))
+        executor = InCaller(self.sandbox, self._launching or Launching(None), self._watchdog, crashes)
+        return self.enter_context(contextlib.closing(executor))
+
+    @lazy
+    def _watchdog(self) -> Watchdog:
+        return self.enter_context(contextlib.closing(Watchdog()))
 
     def _limited(self, candidate: Candidate, run: Callable[[float], _T], is_seeded: bool = False) -> _T:
-        """Once there is a winner to fall back on, no run outlasts the search by much."""
+        """Call `run` with its time limit. Once some candidate works, no run outlasts the search by much."""
         seconds = self._seconds(candidate)
-        seconds = min(seconds, self.seeded_seconds()) if is_seeded else seconds
+        seconds = min(seconds, self._seeded_seconds()) if is_seeded else seconds
         left = max(self.seconds_left(), 0) + _GRACE_SECONDS + 2 * self._best_ms / 1e3
         try:
-            if candidate.remote and self._in_worker:
-                return run(min(seconds, left))
-            with self._crash_log.running(candidate.text):
-                return run(min(seconds, left))
+            return run(min(seconds, left))
         except Failed as failure:
             if failure.status == "timeout" and left < seconds:
                 raise Failed("cut_off", "the search ran out of time") from None
