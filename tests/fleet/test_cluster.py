@@ -3,6 +3,7 @@ import itertools
 import os
 import re
 import shutil
+import signal
 import socket
 import time
 
@@ -13,7 +14,6 @@ from clusters import Cluster
 from projects import finish, wait_until
 
 from tunewell.core.device import host_device
-from tunewell.fleet.messages import Done, Ready, unpacked
 from tunewell.store.folder import FolderStore
 
 # Each run leaves a line in the log. It is slower the farther V is from 3, and does what `extra` says.
@@ -178,30 +178,29 @@ def test_a_candidate_that_cannot_be_interrupted_is_a_timeout(project, cluster):
     assert sum(each.V == 1 for each in runs()) == 1
 
 
-def test_a_killed_client_resumes_and_repeats_nothing(project, cluster):
-    # Once the client is dead, each worker finishes its problem, with nobody there to take the result.
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
+def test_a_client_that_is_stopped_leaves_no_tuner_and_repeats_no_finished_problem(project, cluster, how):
     gate = project.folder / "client is dead"
-    runs = logged(project, extra=f"while n in (3, 4) and not os.path.exists({str(gate)!r}): time.sleep(0.01)")
-    client = tune(project, cluster, range(1, 7))
-    wait_until(lambda: decisions(project) and any(each.n in (3, 4) for each in runs()))
-    client.kill()
+    runs = logged(project, extra=f"while n == 4 and not os.path.exists({str(gate)!r}): time.sleep(0.01)")
+    client = tune(project, cluster, [1, 2, 3, 4])
+    wait_until(lambda: any(each.n == 4 for each in runs()))
+    finished = {each.problem["n"] for each in decisions(project)}
+    assert len(finished) >= 2 and len(tuners()) == 2
+    assert list(cluster.folder.glob("*.files/*/worker-*/tunewell-*"))
+    client.send_signal(how)
+    ran = finish(client)
+    assert (ran.status, ran.err) == (130 if how == signal.SIGINT else -how, "")
+    wait_until(lambda: not tuners() and not list(cluster.folder.glob("*.files/*/worker-*/tunewell-*")))
     gate.touch()
-    tuners = [
-        each for each in psutil.Process().children(recursive=True) if "fleet.tuner" in " ".join(_words(each))
-    ]
+    before = len(runs())
+    ran = finish(tune(project, cluster, [1, 2, 3, 4]))
+    assert (ran.status, len(ran.json)) == (0, 4)
+    assert finished.isdisjoint(each.n for each in runs()[before:])
 
-    def all_are_idle():
-        earlier, outboxes = runs(None), list(cluster.folder.glob("*.files/**/outbox"))
-        time.sleep(0.3)
-        last = [list(unpacked(output.read_bytes()))[-1:] for output in outboxes]
-        return runs(None) == earlier and all(each and isinstance(each[0], Done | Ready) for each in last)
 
-    wait_until(all_are_idle)
-    before = runs()
-    ran = finish(tune(project, cluster, range(1, 7)))
-    assert (ran.status, len(ran.json)) == (0, 6)
-    assert {each.n for each in before}.isdisjoint(each.n for each in runs()[len(before) :])
-    assert not any(each.is_running() for each in tuners)
+def tuners():
+    processes = psutil.Process().children(recursive=True)
+    return [each for each in processes if "fleet.tuner" in " ".join(_words(each))]
 
 
 def _words(process):
@@ -221,7 +220,25 @@ def test_a_killed_workers_problem_moves_to_another(project, cluster):
     cluster.remove(doomed)
     ran = finish(client)
     assert (ran.status, [each["config"] for each in ran.json]) == (0, [{"V": 3}] * 4)
-    assert _words(tuner) == []
+    wait_until(lambda: _words(tuner) == [])
+
+
+def test_trials_and_warnings_arrive_while_a_search_runs(project, cluster):
+    gate = project.folder / "seen"
+    steps = [
+        "V == 1 and tw.core.errors.warn_once('gap', 'Mind the gap.')",
+        f"while V == 3 and not os.path.exists({str(gate)!r}): time.sleep(0.01)",
+    ]
+    hurry = "tw.fleet.remote_store._NEWS_SECONDS = 0"
+    logged(project, extra="\n        ".join([hurry, *steps]))
+    client = tune(project, cluster, [1])
+    wait_until(lambda: {each.config["V"] for each in FolderStore(project.home).measurements()} == {0, 1, 2})
+    assert not decisions(project)
+    gate.touch()
+    ran = finish(client)
+    assert ran.status == 0 and len(re.findall(r"On tcp://\S+: Mind the gap\.", ran.err)) == 1
+    trials = [each.notes.get("trial") for each in FolderStore(project.home).measurements()]
+    assert sorted(filter(None, trials)) == [1, 2, 3, 4]
 
 
 @pytest.mark.skipif(host_device().units < 2, reason="a pinned worker is another device only with 2 cores")
@@ -305,3 +322,39 @@ def test_a_spread_search_in_which_most_disagree_stores_no_winner_and_blames_nobo
     ran = finish(tune(project, cluster, [1]))
     assert (ran.status, decisions(project)) == (1, []) and "24 of 40 configs" in ran.err
     assert {each.status for each in FolderStore(project.home).measurements()} == {"ok"}
+
+
+def test_an_adaptive_cluster_grows_with_the_waiting_problems(project):
+    # No problem finishes until there are three workers, so only those that wait can have asked for them.
+    gate = project.folder / "grown"
+    runs = logged(project, 2, extra=f"while not os.path.exists({str(gate)!r}): time.sleep(0.01)")
+    with distributed.LocalCluster(
+        n_workers=0,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        local_directory=project.folder.parent / "workers",
+    ) as adaptive:
+        adaptive.address = adaptive.scheduler_address
+        adaptive.adapt(minimum=0, maximum=3, interval="100ms", target_duration="1s")
+        client = tune(project, adaptive, range(1, 13))
+        wait_until(lambda: len(adaptive.scheduler.workers) == 3 and runs())
+        gate.touch()
+        ran = finish(client)
+        assert (ran.status, len(ran.json)) == (0, 12)
+        wait_until(lambda: not adaptive.scheduler.tasks)
+
+
+def test_a_scheduler_that_dies_is_an_error(project, tmp_path):
+    runs = logged(project, extra="time.sleep(60)")
+    (tmp_path / "cluster").mkdir()
+    with Cluster(tmp_path / "cluster") as doomed:
+        doomed.add_worker("a")
+        client = tune(project, doomed, [1])
+        wait_until(runs)
+        doomed.scheduler.kill()
+        ran = finish(client)
+    assert (ran.status, ran.err.count("\n")) == (2, 1) and "was lost" in ran.err

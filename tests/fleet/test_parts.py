@@ -1,21 +1,23 @@
 """What needs no cluster."""
 
+import asyncio
 import os
+import pickle
 import signal
 import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from projects import pacer
 
 import tunewell as tw
+from tunewell.core.device import host_device
 from tunewell.fleet import cluster, gpus, kernel_files
 from tunewell.fleet.client_databases import ClientDatabases
-from tunewell.fleet.messages import Kind, packed, unpacked, whole_frames
-from tunewell.fleet.problem_queue import ProblemQueue
-from tunewell.runtime.offline import Task
+from tunewell.fleet.messages import Death, Done, Kind, packed
+from tunewell.fleet.pool import Pool
+from tunewell.fleet.search import Campaign
+from tunewell.runtime.offline import Failure, Task
 
 
 @pytest.mark.parametrize("name", ["/../escaped", "/a/../../escaped", "../escaped", "escaped", "//../escaped"])
@@ -59,15 +61,6 @@ def test_a_folder_that_is_reached_by_a_link_travels_under_that_name(project, mon
     )
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.binary(max_size=20), max_size=4), st.integers(0, 200))
-def test_output_that_is_cut_anywhere_gives_its_whole_messages(messages, cut):
-    frames = list(map(packed, messages))
-    count = sum(len(b"".join(frames[: at + 1])) <= cut for at in range(len(frames)))
-    whole = whole_frames(b"".join(frames)[:cut])
-    assert (whole, list(unpacked(whole))) == (b"".join(frames[:count]), messages[:count])
-
-
 def test_each_local_worker_is_shown_one_gpu(project, monkeypatch):
     listing = "GPU 0: H100 (UUID: GPU-a)\nGPU 1: A100 (UUID: GPU-b)\n  MIG 3g Device 0: (UUID: MIG-c)"
     project.write("bin/nvidia-smi", f"#!/bin/sh\necho '{listing}'\n").chmod(0o755)
@@ -89,30 +82,50 @@ def test_without_dask_the_error_names_the_extra(monkeypatch):
         pass
 
 
-def queue_of(kernel, problems, outcomes):
+GIVEN_UP = Done(Failure("That will do."))
+
+
+def played(kernel, problems, answers):
+    """Tune on one worker that gives these answers in turn. Returns its assignments, and the outcomes."""
     declaration = kernel._declaration
-    kind = Kind(declaration.solvers[0].program.place().device.key, declaration.build, declaration.space)
+    kind = Kind(host_device().key, declaration.build, declaration.space)
     tasks = [(rank, Task(kernel, {"n": n})) for rank, n in enumerate(problems)]
-    return ProblemQueue(0, kind, tasks, ClientDatabases(declaration, again=False), outcomes.__setitem__)
+    assignments, outcomes, answers = [], {}, list(answers)
+
+    async def ask(batch):
+        assignments.append(pickle.loads(packed(batch[0])))
+        return [answers.pop(0)]
+
+    async def play():
+        pool = Pool(asyncio.Event())
+        pool.workers = 1
+        campaign = Campaign(0, kind, tasks, ClientDatabases(declaration, again=False), pool)
+        searches = asyncio.gather(*campaign.coroutines(outcomes.__setitem__))
+        while answers:
+            await asyncio.sleep(0)
+            await pool.serve(ask)
+        await searches
+
+    asyncio.run(play())
+    return assignments, outcomes
 
 
 def test_a_problem_that_keeps_losing_workers_is_given_up_and_sigkill_is_blamed_only_the_second_time():
-    queue = queue_of(pacer(), [1, 2], outcomes := {})
-    for _ in range(3):
-        queue.died(queue.take()[0], None)
-    assert list(outcomes) == [0] and "its worker was lost" in outcomes[0].reason
-    fatal = []
-    for _ in range(3):
-        piece, assignment = queue.take()
-        fatal.append([status for status, _ in assignment.fatal.values()])
-        queue.died(piece, -signal.SIGKILL, "a config")
-    assert fatal == [[], [], ["starved"]]
+    lost, killed = Death("its worker was lost"), Death("Killed", -signal.SIGKILL, "a config")
+    assignments, outcomes = played(pacer(), [1, 2], [lost] * 3 + [killed] * 2 + [GIVEN_UP])
+    assert [each.problem["n"] for each in assignments] == [1, 1, 1, 2, 2, 2]
+    assert "its worker was lost" in outcomes[0].reason
+    assert [[status for status, _ in each.blamed.values()] for each in assignments[3:]] == [
+        [],
+        [],
+        ["starved"],
+    ]
 
 
 def test_an_assignment_brings_the_closest_searches():
     kernel = tw.Kernel("k", tw.Python(lambda n, V: n), space=tw.Space({"V": range(50)}), key=["n"], budget=3)
     for n in 2 ** np.arange(10):
         kernel(int(n))
-    queue = queue_of(kernel, [500], {})
-    _, *priors = unpacked(b"".join(queue.take()[1].known))
+    [assignment], _ = played(kernel, [500], [GIVEN_UP])
+    _, *priors = map(pickle.loads, assignment.known)
     assert [(each[0].problem["n"], len(each[1:])) for each in priors] == [(512 >> at, 3) for at in range(8)]

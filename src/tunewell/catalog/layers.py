@@ -145,7 +145,7 @@ class Layer:
 class WritableLayer(Layer):
     def __init__(self, home: Home, store: Path | None) -> None:
         super().__init__(store or home.path)
-        self._home, self._option = home, "store" if store else "home"
+        self.home, self._option = home, "store" if store else "home"
         self._trouble: Exception | None = None
 
     def add(self, measurements: Sequence[Measurement]) -> None:
@@ -159,7 +159,7 @@ class WritableLayer(Layer):
     def publish(self, decision: StoredDecision, *, supersede: bool) -> StoredDecision:
         self._drop_cheap_listings()
         for key in stored_keys(decision.device):
-            discard(self._home.miss_path(decision.kernel, key, decision.problem))
+            discard(self.home.miss_path(decision.kernel, key, decision.problem))
         try:
             standing = self._store().publish(decision, supersede=supersede)
         except (Error, OSError) as error:
@@ -210,8 +210,8 @@ class WritableLayer(Layer):
         yield self._store()
 
     def _wrote(self, records: int) -> None:
-        if self.path == self._home.path:
-            self._home.wrote(records * _ROOM_FOR_A_RECORD)
+        if self.path == self.home.path:
+            self.home.wrote(records * _ROOM_FOR_A_RECORD)
 
     def require_sound(self) -> None:
         """For a command whose whole point is to store something, and so must not go on without the store."""
@@ -241,8 +241,8 @@ class Catalog:
         store: WritableLayer | None = None,
     ) -> None:
         self.options = options
-        self.home = Home(options.home, options.cache_limit)
-        self.store = store or WritableLayer(self.home, options.store)
+        self.store = store or WritableLayer(Home(options.home, options.cache_limit), options.store)
+        self.home = self.store.home
         self.application = [Layer(path, names) for path in options.databases]
         self.layers = [*self.application, self.store, *(Layer(path, names) for path in shipped)]
 

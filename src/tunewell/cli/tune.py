@@ -15,11 +15,11 @@ from tunewell.cli.common import JsonOption, print_json, print_table, tell
 from tunewell.cli.decisions import as_object, decision_table
 from tunewell.core.errors import Error, printable
 from tunewell.core.options import current_options, options
-from tunewell.core.records import Problem
+from tunewell.core.records import Problem, StoredDecision
 from tunewell.formats.problems import parse_assignments, read_problems
 from tunewell.runtime.arguments import configs_for, device_for, require_tunable
 from tunewell.runtime.finder import load_kernels, namesake
-from tunewell.runtime.offline import Decided, Failure, Outcome, Task, decide, failure_of, modes_of
+from tunewell.runtime.offline import Failure, Outcome, Task, decide, failure_of, modes_of
 from tunewell.runtime.tunable import Tunable
 
 _MOST_ERRORS_SHOWN = 50
@@ -165,7 +165,7 @@ class _Outcomes(contextlib.ExitStack):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._failures: dict[Failure, None] = {}
-        self._decided: list[tuple[int, Decided]] = []
+        self._decided: list[tuple[int, StoredDecision, str]] = []  # With each one's rank and origin.
         self._said: set[str] = set()
         self._expected = 0
         self._bar: Any = None
@@ -184,7 +184,8 @@ class _Outcomes(contextlib.ExitStack):
         if isinstance(outcome, Failure):
             self._failures[outcome] = None
         else:
-            self._decided.append((rank, outcome))
+            assert outcome.decision is not None
+            self._decided.append((rank, outcome.decision, outcome.origin))
         if self._bar:
             self._bar.advance(self._bar.task_ids[0])
 
@@ -202,13 +203,13 @@ class _Outcomes(contextlib.ExitStack):
             tell(text)
 
     def _print(self, as_json: bool) -> None:
-        self._decided.sort(key=lambda each: (each[0], each[1].decision.device))
-        decided = [each for _, each in self._decided]
+        self._decided.sort(key=lambda each: (each[0], each[1].device))
+        decided = [(decision, origin) for _, decision, origin in self._decided]
         if as_json:
             print_json([as_object(decision) | {"origin": origin} for decision, origin in decided])
         elif decided:
             columns, rows = decision_table(
-                [each.decision for each in decided], with_device=self._expected > 0
+                [decision for decision, _ in decided], with_device=self._expected > 0
             )
             searches = [
                 decision.note("stopped", str) if origin == "tuned" else "already stored"

@@ -130,5 +130,6 @@ def _distributed() -> Any:
         import distributed
     except ImportError:
         raise MissingExtra("A cluster", "Dask", "cluster") from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # What matters is reported in our own words.
+    for name in "distributed", "distributed.client":  # What matters is reported in our own words.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     return distributed

@@ -1,179 +1,126 @@
-"""The workers of a cluster, as Dask tasks reach them: who has come, who has answered, and who has gone."""
+"""The client's calls to Dask, as coroutines: list the workers, start a tuner on one, and give it work."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import operator
+import pickle
 import pkgutil
-import queue
-import time
-from collections.abc import Coroutine, Iterator, Sequence
+import uuid
+from collections.abc import Coroutine, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunewell.core.errors import Error
 from tunewell.core.version import __version__
 from tunewell.fleet.cluster import Cluster
-from tunewell.fleet.messages import Poll, Reply, packed
+from tunewell.fleet.messages import Assignment, News, packed
 
-_LISTING_SECONDS = 1.0
-_POLLS_A_SECOND = 100  # To workers that are still busy, all together.
-_STOP_SECONDS = 3.0
-_ENTRY = "tunewell.fleet.hosting:poll"
+_TOPIC = "tunewell"  # One for all commands, since the scheduler keeps each topic's last events for ever.
+_MOST_STAND_INS = 1024
 
 
 class Unfit(Error):
-    """A worker has no tunewell, or another version of it."""
+    """A worker has another version of tunewell or none, or cannot start a process."""
+
+
+class WorkerLost(Exception):
+    """A worker has died or left the cluster."""
+
+
+class RemoteTuner(NamedTuple):
+    worker: str
+    process: Any  # The future of its `TunerProcess`.
 
 
 class DaskWorkers:
-    """Each task names its worker, since a tuner holds that worker's device and the loaded kernel."""
+    """Each task names its worker, since a tuner holds that worker's device and the loaded kernels."""
 
-    def __init__(self, cluster: Cluster, setup: bytes, owner: str) -> None:
+    def __init__(self, cluster: Cluster, setup: bytes) -> None:
         self._cluster, self._client = cluster, cluster.client
-        self.present: set[str] = set()
-        self._entries: dict[str, Any] = {}  # The future of `hosting.poll` on each worker that is fit.
-        self._awaited: dict[str, futures.Future[Any]] = {}
-        self._answered: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._next_listing = 0.0
-        with self._in_touch():
-            # As a task's result it goes to the scheduler once, and is made again if its holders die.
-            self._setup = self._client.submit(bytes, setup, pure=False)
-            self._dead_clients = self._find_dead_clients(owner)
+        self.news: asyncio.Queue[tuple[str, News]] = asyncio.Queue()  # With the worker that sent it.
+        self._loop = asyncio.get_running_loop()
+        self._stand_ins: list[Any] = []
+        # Dask's loop would log a traceback for each result that we stop waiting for.
+        self._client.loop.asyncio_loop.set_exception_handler(lambda *_: None)
+        self._client.subscribe_topic(_TOPIC, self._pass_on)
+        # As a task's result it goes to the scheduler once, and is made again if its holders die.
+        self._setup = self._client.submit(bytes, setup, pure=False)
 
-    def events(self) -> Iterator[tuple[str, Reply | Unfit | None]]:
-        """Each worker that has replied, has proved unfit, or with None is lost. It waits a moment for one."""
-        with self._in_touch():
-            gone = self._list_workers()
-        for worker in gone:
-            yield worker, None
-        for worker, answer in self._answers():
-            if answer is None:
-                self._forget(worker)
-                yield worker, None
-            elif isinstance(answer, tuple):
-                yield worker, Reply(*answer)
-            elif answer == __version__:
-                with self._in_touch():
-                    # By name, since the scheduler unpickles each task, and need not have tunewell.
-                    self._entries[worker] = self._submit(worker, pkgutil.resolve_name, _ENTRY)
-                self.poll(worker, packed([]), [*self._dead_clients, self._client.id])
-            else:
-                yield worker, _unfit(worker, answer, was_fit=self._entries.pop(worker, None) is not None)
-
-    def poll(self, worker: str, assignments: bytes = b"", dead_clients: Sequence[str] = ()) -> None:
-        seconds = max(1.0, len(self.present) / _POLLS_A_SECOND)
-        environment = self._cluster.environments.get(worker, {})
-        with self._in_touch():
-            task = self._task(worker, Poll(self._client.id, assignments, seconds, environment, dead_clients))
-            self._await(worker, _result_of(task))
-
-    def stop(self) -> list[bytes]:
-        """End every tuner, and return the output that is left. One that is not reached ends by itself."""
-        import distributed
-
-        with contextlib.suppress(Exception):
-            stops = [self._task(each, Poll(self._client.id, stops=True)) for each in self._entries]
-            distributed.fire_and_forget(stops)  # type: ignore[no-untyped-call]
-            answers = [self._begin(_result_of(each)) for each in stops]
-            results = [each.result() for each in futures.wait(answers, _STOP_SECONDS).done]
-            return [Reply(*each).output for each in results if isinstance(each, tuple)]
-        return []
-
-    def _find_dead_clients(self, owner: str) -> list[str]:
-        """The earlier clients of this store that were killed."""
-        client, place = self._client, ["tunewell", owner]
-        earlier = client.get_metadata(place, [])
-        actions = {each: [event.get("action") for _, event in client.get_events(each)] for each in earlier}
-        dead = [each for each in earlier if not actions[each] or "remove-client" in actions[each]]
-        client.set_metadata(place, [*(each for each in earlier if each not in dead), *dead[-8:], client.id])
-        return dead
-
-    def _list_workers(self) -> set[str]:
-        if time.monotonic() < self._next_listing:
-            return set()
+    async def addresses(self) -> set[str]:
         if self._client.status != "running":
             raise ConnectionError("the connection was closed")
-        now = set(self._client.nthreads())
-        self._next_listing = time.monotonic() + (_LISTING_SECONDS if now else _LISTING_SECONDS / 10)
-        for worker in (gone := self.present - now):
-            self._forget(worker)
-        for worker in sorted(now - self.present):
-            self._await(worker, _version_on(self._client, worker))
-        self.present = now
-        return gone
+        return set(await self._in_dasks_loop(self._client.nthreads(asynchronous=True)))
 
-    def _answers(self) -> list[tuple[str, Any]]:
-        answered = []
-        with contextlib.suppress(queue.Empty):
-            answered.append(self._answered.get(timeout=0.1))
-            while True:
-                answered.append(self._answered.get_nowait())
-        current = [(worker, future) for worker, future in answered if self._awaited.get(worker) is future]
-        with self._in_touch():
-            return [(worker, self._awaited.pop(worker).result()) for worker, _ in current]
+    async def start_tuner(self, worker: str) -> RemoteTuner:
+        # Unlike a task, `run` does not wait for a worker that is busy.
+        call = pkgutil.resolve_name, "tunewell:__version__"
+        asked = self._client.run(*call, workers=[worker], on_error="return", asynchronous=True)
+        version = (await self._in_dasks_loop(asked)).get(worker)
+        if version is None or isinstance(version, OSError):
+            raise WorkerLost
+        if version != __version__:
+            is_imported = isinstance(version, str)
+            has = f"has tunewell {version}" if is_imported else f"cannot import tunewell ({version!r})"
+            raise Unfit(
+                f"The worker {worker} {has}, and this is version {__version__}. Install the same version on "
+                "every worker, and restart it."
+            )
+        # The class goes by name, since the scheduler unpickles each task and need not have tunewell.
+        maker = self._submit(
+            "class", worker, pkgutil.resolve_name, "tunewell.fleet.tuner_process:TunerProcess"
+        )
+        environment = self._cluster.environments.get(worker, {})
+        return RemoteTuner(
+            worker, self._submit("tuner", worker, operator.call, maker, self._setup, environment)
+        )
 
-    def _forget(self, worker: str) -> None:
-        """Dask drops a task once nobody holds its future."""
-        self.present.discard(worker)
-        self._entries.pop(worker, None)
-        if (future := self._awaited.pop(worker, None)) is not None:
-            future.cancel()
+    async def ask(self, tuner: RemoteTuner, assignments: Sequence[Assignment]) -> list[Any]:
+        """An answer for each assignment that was begun. With none, the answer is the worker's kinds."""
+        call = operator.call, tuner.process, packed(assignments), _TOPIC, self._client.id
+        task = self._submit("job" if assignments else "load", tuner.worker, *call)
+        return list(map(pickle.loads, await self._in_dasks_loop(_result_of(task, tuner.worker))))
 
-    def _submit(self, worker: str, *call: Any) -> Any:
-        return self._client.submit(*call, workers=[worker], pure=False)
+    def show_waiting(self, count: int) -> None:
+        """Tell the scheduler that so many tasks wait for a worker, so that an adaptive cluster grows.
 
-    def _task(self, worker: str, asked: Poll) -> Any:
-        return self._submit(worker, operator.call, self._entries[worker], self._setup, tuple(asked))
+        Dask fixes a task's inputs when it is submitted, and a job's priors are known only when it starts. So
+        until then a job has a stand-in, which needs a resource that no worker has. Dask estimates a task's
+        time from its name, which they share.
+        """
+        count = min(count, _MOST_STAND_INS)
+        del self._stand_ins[count:]  # Dask drops a task once nobody holds its future.
+        if keys := [_key("job") for _ in range(count - len(self._stand_ins))]:
+            self._stand_ins += self._client.map(len, keys, key=keys, resources={"tunewell-stand-in": 1})
 
-    def _begin(self, answer: Coroutine[Any, Any, Any]) -> futures.Future[Any]:
-        return asyncio.run_coroutine_threadsafe(answer, self._client.loop.asyncio_loop)
+    def _submit(self, name: str, worker: str, *call: Any) -> Any:
+        return self._client.submit(*call, key=_key(name), workers=[worker])
 
-    def _await(self, worker: str, answer: Coroutine[Any, Any, Any]) -> None:
-        self._awaited[worker] = future = self._begin(answer)
-        future.add_done_callback(lambda done: self._answered.put((worker, done)))
+    def _in_dasks_loop(self, call: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
+        """Dask keeps its own thread, so that a slow store does not hold up its heartbeats."""
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._client.loop.asyncio_loop))
 
-    @contextlib.contextmanager
-    def _in_touch(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not isinstance(error, OSError) and self._client.status == "running":
-                raise
-            raise Error(
-                f"The scheduler at {self._cluster.address} was lost ({error}). What has arrived is stored: "
-                "run the command again to go on."
-            ) from None
-
-
-async def _version_on(client: Any, worker: str) -> object:
-    """Or why it has none; or None if it has gone. `run` is no task, so it does not queue behind others."""
-    answers = await client.run(
-        pkgutil.resolve_name, "tunewell:__version__", workers=[worker], on_error="return", asynchronous=True
-    )
-    return None if isinstance(answer := answers.get(worker), OSError) else answer
+    def _pass_on(self, event: tuple[float, tuple[str, str, bytes]]) -> None:
+        _, (client, worker, news) = event
+        if client == self._client.id and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.news.put_nowait, (worker, pickle.loads(news)))
 
 
-async def _result_of(task: Any) -> object:
-    """Or what it raised, or None. Dask may wait for a dead worker, until `_forget` cancels this."""
+def _key(name: str) -> str:
+    return f"tunewell-{name}-{uuid.uuid4().hex}"
+
+
+async def _result_of(task: Any, worker: str) -> Any:
+    """Dask may wait for a dead worker to come back, so whoever sees that it has gone must cancel this."""
     from distributed import KilledWorker
 
     try:
         return await task.client.gather(task, asynchronous=True)
     except (KilledWorker, futures.CancelledError):
-        return None
+        raise WorkerLost from None
     except Exception as error:
         if task.status != "error":
             raise
-        return error
-
-
-def _unfit(worker: str, answer: object, was_fit: bool) -> Unfit:
-    if was_fit:
-        return Unfit(f"The worker {worker} cannot start a process to tune in ({answer!r}). See its log.")
-    has = f"has tunewell {answer}" if isinstance(answer, str) else f"cannot import tunewell ({answer!r})"
-    return Unfit(
-        f"The worker {worker} {has}, and this is version {__version__}. Install the same version on every "
-        "worker, and restart it."
-    )
+        raise Unfit(
+            f"The worker {worker} cannot start a process to tune in ({error!r}). See its log."
+        ) from None

@@ -1,8 +1,11 @@
-"""The client's databases as a tuner sees them: what was sent with an assignment, and a way to send back."""
+"""The client's databases as a tuner sees them: what came with an assignment, and what is to go back."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import pickle
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,48 +14,41 @@ from tunewell.catalog.layers import Catalog, WritableLayer
 from tunewell.core.errors import BuildError
 from tunewell.core.options import Options
 from tunewell.core.records import Measurement, Problem, StoredDecision
-from tunewell.fleet.messages import Assignment, Measured, unpacked
-from tunewell.solvers.configs import Configs
+from tunewell.fleet.messages import News
+from tunewell.solvers.configs import Configs, Offer
 from tunewell.store.memory import MemoryStore
 from tunewell.toolchain.binaries import Binary, BinaryCache
 
 _PLACE = Path("the client's store")
+_NEWS_SECONDS = 1.0  # Sending wakes the worker, which may disturb a timing, so it is done seldom.
 
 
 class RemoteStore(WritableLayer):
-    """Measurements leave at once. A decision waits, so that it arrives with its binaries."""
+    """For one assignment. A long search sends its measurements ahead, and the rest go with its answer."""
 
-    def __init__(self, home: Home, assignment: Assignment, send: Callable[[object], None]) -> None:
+    def __init__(self, options: Options, known: Sequence[bytes], send: Callable[[News], None]) -> None:
+        home, self.binaries = _tracked_home(options.home, options.cache_limit)
         super().__init__(home, _PLACE)
-        self._send = send
-        self._trials_before = assignment.trials_before
-        self._records = MemoryStore(
-            _PLACE, (record for part in unpacked(b"".join(assignment.known)) for record in part)
-        )
-        self._added: list[Measurement] = []
-        self.disagreements = assignment.disagreements
+        self._records = MemoryStore(_PLACE, (record for part in known for record in pickle.loads(part)))
+        self._send, self._sent, self._sent_at = send, 0, time.monotonic()
+        self.added: list[Measurement] = []
         self.has_published = self.supersedes = False
 
     def all_decisions(self, kernel: str) -> list[StoredDecision]:
         return self.decisions(kernel)
 
     def measurements(self, kernel: str, device: str | None, problem: Problem) -> list[Measurement]:
-        own = [*self.disagreements, *self._added]
-        added = [each for each in own if device in (None, each.device) and each.problem == problem]
+        added = [each for each in self.added if device in (None, each.device) and each.problem == problem]
         return super().measurements(kernel, device, problem) + added
 
     def add(self, measurements: Sequence[Measurement]) -> None:
-        self._added += measurements
-        self._send(Measured(self.renumbered(measurements)))
+        self.added += measurements
+        if time.monotonic() - self._sent_at > _NEWS_SECONDS:
+            self._send(News(self.take_unsent()))
 
-    def renumbered(self, measurements: Sequence[Measurement]) -> Sequence[Measurement]:
-        """Each piece of a search counts its trials from 1."""
-        return [
-            each._replace(notes={**each.notes, "trial": each.notes["trial"] + self._trials_before})
-            if self._trials_before and "trial" in each.notes
-            else each
-            for each in measurements
-        ]
+    def take_unsent(self) -> list[Measurement]:
+        unsent, self._sent, self._sent_at = self.added[self._sent :], len(self.added), time.monotonic()
+        return unsent
 
     def publish(self, decision: StoredDecision, *, supersede: bool) -> StoredDecision:
         self.has_published, self.supersedes = True, supersede
@@ -73,8 +69,8 @@ class TrackedBinaries(BinaryCache):
 
     def __init__(self, home: Home) -> None:
         super().__init__(home.path, home.wrote)
-        self._support: dict[str, Binary] = {}
-        self._noted: dict[str, Binary] | None = None
+        self._support: dict[str, Binary] = {}  # Those of no variant, such as the launcher.
+        self._variants: dict[str, Binary] | None = None  # They are noted only while `unsent` runs.
         self._sent: set[str] = set()
 
     def get(self, key: str) -> Binary | None:
@@ -87,27 +83,28 @@ class TrackedBinaries(BinaryCache):
     def _note(self, key: str, binary: Binary) -> Binary:
         if "build" not in binary.about:
             self._support[key] = binary
-        elif self._noted is not None:
-            self._noted[key] = binary
+        elif self._variants is not None:
+            self._variants[key] = binary
         return binary
 
-    def unsent(self, configs: Configs, catalog: Catalog, decision: StoredDecision) -> dict[str, Binary]:
-        """Those that a bundle of this decision would hold."""
-        if not configs.declaration.compiled:
+    def unsent(self, configs: Configs, catalog: Catalog, decided: Offer) -> dict[str, Binary]:
+        """Those that a bundle of this decision would hold, and that the client has not been sent yet."""
+        if not (decision := decided.decision) or not configs.declaration.compiled:
             return {}
-        noted: dict[str, Binary] = {}
-        self._noted = noted
+        self._variants = {}
         for config in decision.config, *(config for config, _ in decision.alternatives):
             if (point := configs.domain.valid_point(config)) is not None:
                 with contextlib.suppress(BuildError):
                     configs.variant(configs.domain.config(point), catalog.shelf())
-        self._noted = None
-        unsent = {key: each for key, each in (noted | self._support).items() if key not in self._sent}
+        noted, self._variants = self._variants | self._support, None
+        unsent = {key: each for key, each in noted.items() if key not in self._sent}
         self._sent.update(unsent)
         return unsent
 
 
-def catalog_of(options: Options, store: RemoteStore, binaries: TrackedBinaries) -> Catalog:
-    catalog = Catalog(options._replace(databases=()), (), (), store)
-    catalog.home.binaries = binaries
-    return catalog
+@functools.cache
+def _tracked_home(path: Path, limit: int | None) -> tuple[Home, TrackedBinaries]:
+    """It lasts as long as the process, which loads each support binary only once."""
+    home = Home(path, limit)
+    home.binaries = binaries = TrackedBinaries(home)
+    return home, binaries

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import faulthandler
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tunewell.core.files import discard, make_folder
@@ -23,8 +24,36 @@ _NAME_LENGTH = 32
 _FATAL = b"Fatal Python error"
 # A process may also be killed from outside, so with no fatal signal it takes two deaths in a day.
 _DEATHS_TO_BLAME, _DOUBT_SECONDS = 2, 86_400
+_KILLER = "it killed the process that ran it. To try it again, delete `crashes/` in home and retune"
+
+Blamed = Mapping[str, tuple[str, str]]  # By the `name_of` a config, the status and reason of its failure.
 
 _handler_lock = ForkSafeLock()
+_supervision = contextvars.ContextVar[tuple[int, Blamed] | None]("supervision", default=None)
+
+
+def name_of(config: str) -> str:
+    """How the files name the config with this canonical text."""
+    return digest(config)
+
+
+@contextlib.contextmanager
+def supervised(note: Path, blamed: Blamed) -> Iterator[None]:
+    """For a process whose parent sees how it ends, and so can blame a config after a single death.
+
+    Inside the block the running config is also named in the file `note`, and those `blamed` fail unrun.
+    """
+    with open(note, "w+b") as file:
+        token = _supervision.set((file.fileno(), blamed))
+        try:
+            yield
+        finally:
+            _supervision.reset(token)
+
+
+def last_running(note: Path) -> str:
+    """The name of the config that a supervised process died in, or "" if it was running none."""
+    return note.read_text().strip() if note.exists() else ""
 
 
 class CrashLog(contextlib.ExitStack):
@@ -33,19 +62,25 @@ class CrashLog(contextlib.ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
-        self._file: int | None = None
+        self._files: list[int] = []  # Those that name the running config.
+        self._blamed: Blamed = {}
+        # A note that names a config belongs to an outer search, whose candidate has called this kernel.
+        if (supervision := _supervision.get()) and not os.pread(supervision[0], 1, 0).strip():
+            note, self._blamed = supervision
+            self._files.append(note)
         self._deaths: dict[bytes, list[tuple[Path, bool]]] = collections.defaultdict(list)
         with contextlib.suppress(OSError):
             self._open()
 
-    def has_killed(self, config: str) -> bool:
-        """Whether the config with this canonical text is to blame for the death of a process."""
-        deaths = self._deaths.get(digest(config).encode(), [])
-        return len(deaths) >= _DEATHS_TO_BLAME or any(is_proven for _, is_proven in deaths)
+    def blame(self, config: str) -> tuple[str, str] | None:
+        """The status and reason to fail with, if the config with this canonical text has ended a process."""
+        deaths = self._deaths.get((name := name_of(config)).encode(), [])
+        has_killed = len(deaths) >= _DEATHS_TO_BLAME or any(is_proven for _, is_proven in deaths)
+        return self._blamed.get(name, ("crash", _KILLER) if has_killed else None)
 
     @contextlib.contextmanager
     def running(self, config: str) -> Iterator[None]:
-        self._write(name := digest(config).encode())
+        self._write(name := name_of(config).encode())
         try:
             yield
         finally:
@@ -54,9 +89,9 @@ class CrashLog(contextlib.ExitStack):
             discard(path)
 
     def _write(self, name: bytes) -> None:
-        if self._file is not None:
+        for file in self._files:
             try:  # noqa: SIM105 - this is done for every run, where a context manager's cost shows
-                os.pwrite(self._file, name, 0)
+                os.pwrite(file, name, 0)
             except OSError:
                 pass
 
@@ -68,7 +103,7 @@ class CrashLog(contextlib.ExitStack):
         self.callback(_discard_own, path, os.getpid())
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         os.write(file, b" " * _NAME_LENGTH)
-        self._file = file
+        self._files.append(file)
         # Python reports a fatal signal after the name. An application's own handler is left in place.
         with _handler_lock:
             if not faulthandler.is_enabled():

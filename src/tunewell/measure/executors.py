@@ -146,11 +146,8 @@ class InCaller:
     @contextlib.contextmanager
     def _contained(self, candidate: Candidate, seconds: float) -> Iterator[None]:
         """Whatever goes wrong inside comes out as `Failed`."""
-        if self._crashes.has_killed(candidate.text):
-            raise Failed(
-                "crash",
-                "it killed the process that ran it. To try it again, delete `crashes/` in home and retune",
-            )
+        if blame := self._crashes.blame(candidate.text):
+            raise Failed(*blame)
         current = self._gpu.interface.device(self._gpu.place.index) if self._gpu else contextlib.nullcontext()
         with self._crashes.running(candidate.text):
             try:

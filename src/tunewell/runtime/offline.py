@@ -11,12 +11,12 @@ from tunewell.backends.protocol import AUTOCAST
 from tunewell.catalog.layers import Catalog
 from tunewell.check.cases import Untelling
 from tunewell.core.errors import Error, TuningError
-from tunewell.core.records import Config, Measurement, Problem, StoredDecision, describe
+from tunewell.core.records import Config, Measurement, Problem, describe
 from tunewell.lookup.history import History
 from tunewell.lookup.preview import foreseen
 from tunewell.lookup.resolver import Plan, plan_for
 from tunewell.runtime.tunable import Tunable, answer_for
-from tunewell.solvers.configs import Configs
+from tunewell.solvers.configs import Configs, Offer
 from tunewell.tuning.diagnosis import nothing_worked
 from tunewell.tuning.job import Job
 from tunewell.tuning.limit import Limit
@@ -32,17 +32,12 @@ class Task(NamedTuple):
     device: str | None = None  # where it was missed
 
 
-class Decided(NamedTuple):
-    decision: StoredDecision
-    origin: str  # `stored` or `tuned`
-
-
 class Failure(NamedTuple):
     reason: str
     is_wrong_usage: bool = False
 
 
-Outcome = Decided | Failure
+Outcome = Offer | Failure
 
 
 @contextlib.contextmanager
@@ -55,8 +50,11 @@ def modes_of(problem: Problem) -> Iterator[None]:
         yield
 
 
-def decide(configs: Configs, catalog: Catalog) -> Decided:
-    """A search takes up the trials that the store has, so after all shares only its finals are left."""
+def decide(configs: Configs, catalog: Catalog) -> Offer:
+    """An offer with a decision, whose origin is `stored` or `tuned`.
+
+    A search takes up the trials that the store has, so after all shares only its finals are left.
+    """
     Limit(configs, catalog).measure_now()
     offer = answer_for(configs, History(configs.declaration, configs.call, catalog), is_offline=True).offer
     if offer.decision is None or offer.is_guess:
@@ -64,7 +62,7 @@ def decide(configs: Configs, catalog: Catalog) -> Decided:
             f"{configs} could not be tuned, since no config could be checked on it. It needs memory for "
             "copies, and arguments that are not empty, on which it changes an output."
         )
-    return Decided(offer.decision._replace(config=offer.config, time_ms=offer.time_ms), offer.origin)
+    return offer._replace(decision=offer.decision._replace(config=offer.config, time_ms=offer.time_ms))
 
 
 def propose(
