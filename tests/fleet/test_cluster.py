@@ -34,6 +34,12 @@ kernel = tw.Kernel(
     "logged", tw.Python(function), space=tw.Space({{"V": range({size})}}), key=["n"],
     inputs=lambda problem: (problem["n"], np.zeros(4)), {keywords})
 """
+# As on a GPU after an illegal address, a candidate's failure leaves the device unusable.
+SPOILING = """
+from tunewell.measure.executors import FatalCrash, InCaller
+def spoilt(self): raise FatalCrash("crash", "illegal address")
+InCaller._require_working_gpu = spoilt
+"""
 Run = collections.namedtuple("Run", "worker n V time event")
 
 
@@ -165,6 +171,29 @@ def test_a_candidate_that_kills_its_process_runs_once_and_a_callback_that_does_i
     failed = [each for each in FolderStore(project.home).measurements() if each.status != "ok"]
     assert {(each.problem["n"], each.config["V"], each.status) for each in failed} == {(1, 0, "crash")}
     assert cluster.log("scheduler").count("Remove worker") == lost
+
+
+def test_a_candidate_that_spoils_the_device_is_a_crash_and_the_search_goes_on(project, cluster):
+    runs = logged(project, extra="assert V != 1")
+    project.write("logged.py", (project.folder / "logged.py").read_text() + SPOILING)
+    ran = finish(tune(project, cluster, [1, 2]))
+    assert (ran.status, [each["config"] for each in ran.json]) == (0, [{"V": 3}] * 2)
+    failed = [each for each in FolderStore(project.home).measurements() if each.status != "ok"]
+    assert {(each.problem["n"], each.config["V"], each.status) for each in failed} == {
+        (n, 1, "crash") for n in (1, 2)
+    }
+    assert sum(each.V == 1 for each in runs()) == 2
+
+
+def test_an_interrupt_ends_the_tuners_of_a_local_cluster(project):
+    runs = logged(project, extra="time.sleep(100)")
+    words = ["tune", "logged.py:kernel", "--problem", "n=1", "--workers", "2"]
+    client = project._start(["-m", "tunewell", *words], {})
+    wait_until(runs)
+    started = psutil.Process(client.pid).children()
+    client.send_signal(signal.SIGINT)
+    assert started and finish(client).status == 130
+    wait_until(lambda: not any(map(_words, started)))
 
 
 @pytest.mark.real_time
