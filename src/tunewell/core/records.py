@@ -20,6 +20,7 @@ from tunewell.core.errors import Error, printable
 
 Config = dict[str, Any]
 Problem = dict[str, Any]
+Prior = Sequence[tuple[Mapping[str, Any], float | None]]  # A related task's configs and times. None failed.
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tunewell.catalog.layers import Catalog, Layer
 from tunewell.core.device import device_of_key
-from tunewell.core.records import Build, Problem, StoredDecision, canonical, is_valid_time, latest
+from tunewell.core.records import Build, Prior, Problem, StoredDecision, canonical, is_valid_time, latest
 from tunewell.solvers.configs import Configs
 
 if TYPE_CHECKING:
     from tunewell.selector.nearest import Neighbours
-    from tunewell.strategy.protocol import Prior
 
 _MOST_INDEXES = 256
 _PRIORS_HERE, _PRIORS_ELSEWHERE, _PRIOR_DEVICES = 8, 2, 12

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tunewell.backends.protocol import Variant
 from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, Error, NoCompiler, warn_once
-from tunewell.core.records import Config, Measurement, StoredDecision, describe
+from tunewell.core.records import Config, Measurement, Prior, StoredDecision, describe
 from tunewell.lookup import rungs
 from tunewell.lookup.history import History
 from tunewell.solvers.checker import Answer, Checker
@@ -19,7 +19,6 @@ from tunewell.solvers.configs import Configs, Offer
 
 if TYPE_CHECKING:
     from tunewell.check.cases import Untelling
-    from tunewell.strategy.protocol import Prior
 
 _PATIENCE = 600.0  # Seconds to wait for another's search, beyond `seconds`.
 _MOST_FAILED_BUILDS = 64

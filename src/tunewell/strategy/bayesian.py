@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import os
 import random
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped, unused-ignore]
 
 from tunewell.core.domain import Domain, Point
-from tunewell.core.records import is_valid_time
+from tunewell.core.records import Prior, is_valid_time
 from tunewell.strategy.candidates import Candidates
 from tunewell.strategy.encoder import Encoder, Floats
-from tunewell.strategy.exhaustive import tried_all
-from tunewell.strategy.process import Beliefs, Posterior, Process
-from tunewell.strategy.protocol import Prior
-from tunewell.strategy.scores import scores_of, telling
+from tunewell.strategy.process import Beliefs, Posterior, Process, scores_of, telling
 from tunewell.strategy.stop_rules import MOST_TRIALS, UNLIKELY_TO_PAY, has_levelled_off
-from tunewell.strategy.threads import quiet_algebra
 from tunewell.strategy.transfer import Transfer
 
 _RANDOM_STARTS = 4
@@ -38,6 +39,22 @@ _MARGIN = 0.15
 _TIE = 1.002
 _MOST_MARGIN = 1.5
 
+# The thread count is the process's, so two searches that overlapped would restore each other's limit.
+_turn = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+@contextlib.contextmanager
+def _quiet_algebra() -> Iterator[None]:
+    """One BLAS thread, and no complaint about underflow whatever the application asked of NumPy.
+
+    On matrices this small, threads cost more than they save, and then spin while the next trial is timed.
+    """
+    with _turn, _thread_pools().select(user_api="blas").limit(limits=1), np.errstate(under="ignore"):
+        yield
+
 
 class Bayesian:
     """Proposes the points whose expected improvement is highest under a model of the trials so far."""
@@ -56,19 +73,10 @@ class Bayesian:
         rng = random.Random(seed)
         self._rng = np.random.default_rng(rng.getrandbits(64))
         encoder = Encoder(domain.parameters.values())
-        cold = Beliefs(
-            encoder.groups,
-            encoder.weights,
-            encoder.sources,
-            _ROUND_SLOPE * encoder.powers_of_two,
-            np.empty(0),
-            1.0,
-        )
-        with quiet_algebra():
+        cold = Beliefs(encoder.groups, encoder.weights, encoder.sources, _ROUND_SLOPE * encoder.powers_of_two)
+        with _quiet_algebra():
             transfer = Transfer(priors, domain, encoder, cold, self._rng)
-            self._candidates = Candidates(
-                domain, transfer.favourites, lambda points: transfer.extend(points, encoder(points)), rng
-            )
+            self._candidates = Candidates(domain, transfer.favourites, transfer.encode, rng)
             self._processes = [Process(transfer.beliefs()), Process(cold)] if transfer else [Process(cold)]
             self._process = self._processes[0]
             appeal = self._process.trend(self._candidates.inputs)
@@ -101,7 +109,7 @@ class Bayesian:
         batch = [point for point in dict.fromkeys(opening) if point not in self._seen][:count]
         self._mark_seen(batch)
         if len(batch) < count:
-            with quiet_algebra():
+            with _quiet_algebra():
                 batch += self._promising(count - len(batch))
         return batch
 
@@ -113,7 +121,7 @@ class Bayesian:
         self._times[point] = value
 
     def _mark_seen(self, points: list[Point]) -> None:
-        """Note points that the model did not choose, and so does not hold."""
+        """The posterior lacks the points that it did not choose itself, so it must be made again."""
         for point in points:
             if point not in self._seen:
                 self._seen[point] = None
@@ -124,10 +132,9 @@ class Bayesian:
         if posterior is None or len(self._seen) >= self._next_renewal or not self._free.any():
             posterior = self._posterior = self._rebuilt()
         if not self._free.any():
-            done = tried_all(len(self._seen))
-            self.stopped = (
-                done if self._candidates.complete else "found no other config that meets the constraints"
-            )
+            self.stopped = "found no other config that meets the constraints"
+            if self._candidates.complete:
+                self.stopped = f"tried all {len(self._seen):,} configs"
             return []
         points = self._candidates.points
         scores = self._scores([points[row] for row in posterior.rows])

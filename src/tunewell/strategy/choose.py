@@ -1,17 +1,56 @@
-"""The strategy for a domain and a budget."""
+"""What a strategy does, and which one suits a domain and a budget. A small space needs only this file."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 from tunewell.core.domain import Domain, Point
 from tunewell.core.errors import Error
-from tunewell.strategy.exhaustive import Exhaustive
-from tunewell.strategy.protocol import Prior, Strategy
+from tunewell.core.records import Prior
 
 SMALL_SPACE = 32  # With no budget, a space up to this size is tried in full.
 MOST_LISTED = 2_000_000
+
+
+class Strategy(Protocol):
+    """One search, driven by one thread. The same calls in the same order get the same answers."""
+
+    stopped: str | None
+    """Why the search ended, in words for people. It is set when `ask` returns nothing."""
+
+    def ask(self, count: int) -> list[Point]:
+        """Up to `count` valid points that were never proposed or told. Empty when the search is over.
+
+        Each counts against the budget, whether or not it is ever told.
+        """
+
+    def tell(self, point: Point, time_ms: float | None) -> None:
+        """Record a trial. None, or a time that is not valid, is a failure.
+
+        The point need not have been proposed: a search resumes by being told its earlier trials.
+        """
+
+
+class Exhaustive:
+    """Proposes each of `points` once, in order."""
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        self.stopped: str | None = None
+        self._count = len(points)
+        self._told: set[Point] = set()
+        self._left = (point for point in points if point not in self._told)
+
+    def ask(self, count: int) -> list[Point]:
+        batch = list(itertools.islice(self._left, min(count, self._count)))
+        if count and not batch:
+            few = {0: "no config meets the constraints", 1: "tried the only config"}
+            self.stopped = few.get(self._count, f"tried all {self._count:,} configs")
+        return batch
+
+    def tell(self, point: Point, time_ms: float | None) -> None:
+        self._told.add(point)
 
 
 def most_tried_in_full(budget: int | Literal["all"] | None) -> int:

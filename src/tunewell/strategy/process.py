@@ -28,6 +28,32 @@ _GAIN = np.array(
 )
 
 
+def scores_of(times: Floats) -> Floats:
+    """Standard scores, higher for faster, from the order of the times alone. A failure's time is infinite.
+
+    Slow configs can be a hundred times slower than fast ones, and on any scale of time they would
+    drown the few percent that separate the best.
+    """
+    ordered = np.sort(times)
+    share = (np.searchsorted(ordered, times, "left") + np.searchsorted(ordered, times, "right")) / (
+        2 * len(times)
+    )
+    return standard((1 - share) ** 0.14 - share**0.14)  # Tukey's lambda form of the normal quantile
+
+
+def standard(values: Floats) -> Floats:
+    centred: Floats = (values - values.mean()) / max(float(values.std()), 1e-9)
+    return centred
+
+
+def telling(scores: Floats, most: int, rng: np.random.Generator) -> list[int]:
+    """Which trials to learn from when there are over `most`: the best, and a sample of the rest."""
+    if len(scores) <= most:
+        return list(range(len(scores)))
+    order = np.argsort(-scores, kind="stable")
+    return [*order[: most // 2].tolist(), *rng.choice(order[most // 2 :], most // 2, replace=False).tolist()]
+
+
 class Beliefs(NamedTuple):
     """What is assumed before any trial. It covers the first `len(groups)` columns of the inputs."""
 
@@ -35,8 +61,8 @@ class Beliefs(NamedTuple):
     weights: Floats  # how much a difference in each group matters
     sources: Floats  # for each of the first weights, the share that each parameter has in its group
     slopes: Floats  # the expected effect of each column on the score
-    slope_variances: Floats  # how unsure the slopes of the last columns are; the others are fixed
-    amplitude: float  # the variance that the slopes do not explain
+    slope_variances: Floats = np.empty(0)  # of the last columns; the other slopes are fixed
+    amplitude: float = 1.0  # the variance that the slopes do not explain
 
 
 class Process:
@@ -155,10 +181,6 @@ class Scaled:
             result += self.linear[rows] @ self.linear.T
         return result
 
-    def variances(self) -> Floats:
-        variances: Floats = np.einsum("ij,ij->i", self.linear, self.linear) + (self.amplitude + 1)
-        return variances
-
 
 class Posterior:
     """What the process expects of every point of `inputs`, given trials at some `rows`.
@@ -174,7 +196,9 @@ class Posterior:
         among = process.scaled(inputs[rows].astype(np.float64)).covariances(list(range(len(rows))))
         self._whitener = np.linalg.inv(np.linalg.cholesky(among + self._noise * np.eye(len(rows))))
         self._whitened = self._whitener.astype(np.float32) @ self._scaled.covariances(rows)
-        self._variances = self._scaled.variances() - np.einsum("ij,ij->j", self._whitened, self._whitened)
+        linear, amplitude = self._scaled.linear, self._scaled.amplitude
+        self._variances = np.einsum("ij,ij->i", linear, linear) + (amplitude + 1)
+        self._variances -= np.einsum("ij,ij->j", self._whitened, self._whitened)
 
     def add(self, row: int) -> None:
         count = len(self.rows)

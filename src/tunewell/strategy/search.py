@@ -5,14 +5,13 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from tunewell.core.domain import domain_of
 from tunewell.core.errors import Error, TuningError
-from tunewell.core.records import Config, Trial, describe, is_valid_time
+from tunewell.core.records import Config, Prior, Trial, describe, is_valid_time
 from tunewell.core.space import Space, outline_of
 from tunewell.strategy.choose import strategy_for
-from tunewell.strategy.protocol import Prior
 
 _PRIORS_FORM = "`priors` is a list with one list of (config, time) for each related task"
 
@@ -46,16 +45,14 @@ def search(
         raise Error(f"`objective` must be a function from a config to a time, not {objective!r}.")
     if not _is_whole(seed):
         raise Error(f"`seed` must be a whole number, not {seed!r}.")
-    tasks = _tasks(priors)
+    if _is_whole(budget) and budget >= 1:
+        budget = int(budget)
+    elif budget is not None and not (isinstance(budget, str) and budget == "all"):
+        raise Error(f"`budget` must be a whole number of trials from 1 up, 'all' or None, not {budget!r}.")
+    tasks = [] if priors is None else [_task(task) for task in _items(priors)]
     domain = domain_of(outline, {})
-    default = None if outline.default is None else domain.valid_point(outline.default)
-    strategy = strategy_for(
-        domain,
-        budget=_budget(budget),
-        seed=int(seed),
-        priors=lambda: tasks,
-        first=[] if default is None else [default],
-    )
+    first = [point] if outline.default and (point := domain.valid_point(outline.default)) else []
+    strategy = strategy_for(domain, budget=budget, seed=int(seed), priors=lambda: tasks, first=first)
     trials = []
     while batch := strategy.ask(1):
         [point] = batch
@@ -75,18 +72,8 @@ def search(
     return SearchResult(dict(trials[winner].config), time_ms, tuple(trials), strategy.stopped or "")
 
 
-def _is_whole(value: object) -> bool:
+def _is_whole(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _budget(budget: Any) -> int | Literal["all"] | None:
-    if budget is None:
-        return None
-    if isinstance(budget, str) and budget == "all":
-        return "all"
-    if _is_whole(budget) and budget >= 1:
-        return int(budget)
-    raise Error(f"`budget` must be a whole number of trials from 1 up, 'all' or None, not {budget!r}.")
 
 
 def _time(value: Any, config: Mapping[str, Any], source: str) -> float | None:
@@ -105,10 +92,6 @@ def _time(value: Any, config: Mapping[str, Any], source: str) -> float | None:
             "Give a number, or None for a failure."
         ) from None
     return time_ms if is_valid_time(time_ms) else None
-
-
-def _tasks(priors: Any) -> list[Prior]:
-    return [] if priors is None else [_task(task) for task in _items(priors)]
 
 
 def _task(task: Any) -> Prior:

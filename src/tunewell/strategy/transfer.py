@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from tunewell.core.domain import ABSENT, Domain, Parameter, Point
+from tunewell.core.records import Prior
 from tunewell.strategy.encoder import Encoder, Floats, number
-from tunewell.strategy.process import Beliefs, Process
-from tunewell.strategy.protocol import Prior
-from tunewell.strategy.scores import scores_of, standard, telling
+from tunewell.strategy.process import Beliefs, Process, scores_of, standard, telling
 
 MOST_TASKS = 32
 _MOST_LEARNED = 128  # Trials of one task from which its other points are predicted.
@@ -40,7 +39,7 @@ class Transfer:
         cold: Beliefs,
         rng: np.random.Generator,
     ) -> None:
-        self._domain, self._cold = domain, cold
+        self._domain, self._encoder, self._cold = domain, encoder, cold
         usable = (
             times for prior in priors if any(map(math.isfinite, (times := _times(prior, domain)).values()))
         )
@@ -55,8 +54,9 @@ class Transfer:
         fastest = (point for task in self._tasks for point in task.fastest(_FAVOURITES // len(self._tasks)))
         return list(filter(self._domain.allows, dict.fromkeys(fastest)))
 
-    def extend(self, points: Sequence[Point], inputs: Floats) -> Floats:
-        """`inputs` with a column for each task and one for their mean. The first call sets the scale."""
+    def encode(self, points: Sequence[Point]) -> Floats:
+        """The encoder's columns, then one for each task and for their mean. The first call sets the scale."""
+        inputs = self._encoder(points)
         if not self._tasks or not points:
             return np.pad(inputs, ((0, 0), (0, len(self._tasks) + bool(self._tasks))))
         said = np.column_stack([task.scores(points, inputs) for task in self._tasks])
@@ -103,16 +103,13 @@ class _Task:
     def scores(self, points: Sequence[Point], inputs: Floats) -> Floats:
         scores = np.array(list(map(self._measured.get, points, itertools.repeat(math.nan))))
         if (unknown := np.isnan(scores)).any():
-            scores[unknown] = self._predicted(inputs[unknown])
+            known = self._scores[self._learned]
+            if self._process is None:
+                self._process = Process(self._cold)
+                self._process.fit(self._inputs, known, _FIT_STEPS)
+            guesses = self._process.predict(self._inputs, known, inputs[unknown])
+            scores[unknown] = guesses.clip(max=0.98 * float(known.max()))  # No guess outranks the winner.
         return scores
-
-    def _predicted(self, inputs: Floats) -> Floats:
-        known = self._scores[self._learned]
-        if self._process is None:
-            self._process = Process(self._cold)
-            self._process.fit(self._inputs, known, _FIT_STEPS)
-        # No guess outranks the task's own winner.
-        return self._process.predict(self._inputs, known, inputs).clip(max=0.98 * float(known.max()))
 
 
 def _times(prior: Prior, domain: Domain) -> dict[Point, float]:

@@ -16,8 +16,7 @@ from tunewell.core.version import __version__
 from tunewell.lookup.resolver import Plan
 from tunewell.solvers.configs import Configs
 from tunewell.solvers.declaration import as_stored
-from tunewell.strategy.choose import strategy_for
-from tunewell.strategy.exhaustive import Exhaustive
+from tunewell.strategy.choose import Exhaustive, strategy_for
 from tunewell.tuning import diagnosis
 from tunewell.tuning.finals import Finals
 from tunewell.tuning.limit import Limit
