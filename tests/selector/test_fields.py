@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewell.selector.features import Detail, Encoding, choose_features
+from tunewell.selector.features import Detail, Encoding, feature_of
 from tunewell.selector.fields import columns_of, flatten
 
 
@@ -64,7 +64,8 @@ records = st.lists(
 @pytest.mark.filterwarnings("error")
 def test_training_and_inference_encode_alike(records):
     columns = columns_of(records)
-    encoding = Encoding(choose_features(columns, Detail(knots=3, common=2, support=1)))
+    detail = Detail(knots=3, common=2, support=1)
+    encoding = Encoding([feature_of(name, each, detail) for name, each in columns.items() if each.varies])
     one_by_one = encoding.inputs(encoding.raw(list(map(flatten, records))))
     np.testing.assert_array_equal(one_by_one, encoding.inputs(encoding.raw_of_columns(columns, len(records))))
     assert one_by_one.shape == (len(records), encoding.width)

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from tunewell import Error, Selector
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.selector import model_file
-from tunewell.selector.contents import Score
 from tunewell.selector.model import Model
+from tunewell.selector.model_file import Score
 
 PATH = Path(__file__).parents[1] / "files" / "selector" / "v1.safetensors"
 DATA = PATH.read_bytes()

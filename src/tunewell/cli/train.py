@@ -30,8 +30,8 @@ from tunewell.core.options import current_options
 from tunewell.formats.input_file import strictly
 
 if TYPE_CHECKING:
-    from tunewell.selector.contents import DeviceRecord
     from tunewell.selector.examples import Examples
+    from tunewell.selector.model_file import DeviceRecord
 
 _RULES = {"model": "model", "nearest": "nearest", "single_best": "single best"}
 

@@ -24,8 +24,7 @@ from tunewell.core.records import (
     is_check,
     is_valid_time,
 )
-from tunewell.selector.coverage import not_a_number
-from tunewell.selector.fields import NOT_A_NUMBER, Column, columns_of, flatten, is_part
+from tunewell.selector.fields import NOT_A_NUMBER, Column, columns_of, is_part
 
 Indices = NDArray[np.intp]
 
@@ -181,20 +180,18 @@ class Collector:
 
     def _require_well_formed(self, problems: list[Problem], columns: dict[str, Column]) -> None:
         for name, column in columns.items():
-            if NOT_A_NUMBER in column.values:
-                problem = problems[int(np.argmax(column.codes == column.values.index(NOT_A_NUMBER)))]
-                raise _malformed(problem, not_a_number(flatten(problem)) or "")
-            # A key may have optional fields, but in a hand-made table a stray one is a slip.
             lacking = column.codes == 0
             odd = lacking if lacking.mean() < 0.5 else ~lacking
-            if not self._has_runs and not is_part(name) and odd.sum() == 1:
+            if NOT_A_NUMBER in column.values:
+                odd, fault = column.codes == column.values.index(NOT_A_NUMBER), f"has NaN for {name}"
+            elif not self._has_runs and not is_part(name) and odd.sum() == 1:
+                # A key may have optional fields, but in a hand-made table a stray one is a slip.
                 fault = f"is the only one {'without' if odd is lacking else 'with'} {name}"
-                raise _malformed(problems[int(odd.argmax())], fault)
+            else:
+                continue
+            problem = describe(problems[int(odd.argmax())])
+            raise Error(f"Cannot train: the problem {problem} {fault}. Correct or remove its rows.")
 
 
 class TooLittleData(Error):
     """A kernel has too few measured problems to learn from."""
-
-
-def _malformed(problem: Problem, fault: str) -> Error:
-    return Error(f"Cannot train: the problem {describe(problem)} {fault}. Correct or remove its rows.")

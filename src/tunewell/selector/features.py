@@ -132,12 +132,8 @@ def waste(sizes: Raw, tiles: Raw) -> Raw:
     return np.asarray(1 - sizes / (np.ceil(sizes / tiles) * tiles))
 
 
-def choose_features(columns: Mapping[str, Column], detail: Detail) -> list[Feature]:
-    """A feature for each field that varies."""
-    return [_feature(name, column, detail) for name, column in columns.items() if column.varies]
-
-
-def _feature(name: str, column: Column, detail: Detail) -> Feature:
+def feature_of(name: str, column: Column, detail: Detail) -> Feature:
+    """How a field that varies is best described, given its values."""
     counts, numbers = np.bincount(column.codes, minlength=len(column.values)), column.numbers()
     categories = column.categories()
     used = np.flatnonzero(np.isfinite(numbers) & (counts > 0))

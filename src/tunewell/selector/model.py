@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,22 +15,22 @@ from tunewell.core.device import Device
 from tunewell.core.errors import Error
 from tunewell.core.records import describe
 from tunewell.selector import model_file
-from tunewell.selector.contents import DEVICE_FIELD, Description, Weights
-from tunewell.selector.coverage import Names, Seen, is_same_device, not_a_number
 from tunewell.selector.features import Floats
 from tunewell.selector.fields import NOT_A_NUMBER, Fields, Value, flatten, is_part
-from tunewell.selector.nearest import devices_by_closeness
+from tunewell.selector.model_file import DEVICE_FIELD, Description, Side, Weights
+from tunewell.selector.nearest import devices_by_closeness, is_same_device
 from tunewell.selector.towers import Towers
+from tunewell.store.whole_file import within_memory
 
 Candidate = Mapping[str, Any] | str
 AnyCandidate = TypeVar("AnyCandidate", bound=Candidate)
 
 _MOST_LISTS = 8
 _MOST_ROWS = 20_000
-_MOST_DEVICES = 256
 # Scores span about 10 from the best candidate to one that fails.
 _NEW_CATEGORY = 100.0
 _EACH_DOUBLING_OUTSIDE = 1.0
+_FAR = 4  # A size is far once it is this many times above the greatest seen, or below the least.
 
 
 class Selector:
@@ -108,10 +109,12 @@ class Model:
         ):
             raise model_file.damaged(place, "lacks the record of its devices")
         self._problem_names, self._candidate_names = Names(description.problem), Names(description.candidate)
-        self._parameters = Seen(_values_seen(description))
+        seen = {name: [value] for name, value in description.candidate.constants.items()}
+        for feature in description.candidate.features:
+            seen[feature.name] = [*description.parameters.get(feature.name, ()), *feature.categories]
+        self._parameters = Seen(seen)
         self._parameter_names = [name for name in description.parameters if not is_part(name)]
         self._seen = {device: Seen(record.seen) for device, record in self.devices.items()}
-        self._matches: dict[str, tuple[str, bool]] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:
@@ -121,11 +124,12 @@ class Model:
     @classmethod
     def from_bytes(cls, data: bytes, place: str) -> Model:
         """`place` names the file in errors."""
-        return cls(*model_file.from_bytes(data, place), place)
+        with within_memory(place):
+            return cls(*model_file.from_bytes(data, place), place)
 
     def abstains(self, problem: Mapping[str, Any], device: str) -> str | None:
         """Why its choice should not be trusted here, or None. A malformed problem is an `Error`."""
-        known, is_same = self.closest_device(device)
+        known, is_same = _closest_device(device, *self.devices)
         if not is_same:
             names = ", ".join(name or "an unnamed device" for name in self.devices)
             return f"it was trained on {names}, not on {device}"
@@ -142,26 +146,20 @@ class Model:
         return Candidates(self, self.rows(candidates))
 
     def rows(self, candidates: Sequence[Candidate]) -> Floats:
-        """For each candidate, the doubt about it and then its row of the tower's."""
+        """A row for each candidate: its `_doubt`, and then what `Towers.candidate_rows` gives."""
         records = [self._candidate_fields(candidate) for candidate in candidates]
         embedded = self.towers.candidate_rows(self.towers.candidate.raw(records))
         return np.insert(embedded, 0, list(map(self._doubt, records)), axis=1)
-
-    def closest_device(self, device: str) -> tuple[str, bool]:
-        """The most alike device that it was trained on, and whether that is `device` itself."""
-        if (match := self._matches.get(device)) is None:
-            closest = devices_by_closeness(device, self.devices, {})[0]
-            match = closest, is_same_device(closest, device)
-            if len(self._matches) < _MOST_DEVICES:
-                self._matches[device] = match
-        return match
 
     def problem_fields(self, problem: Mapping[str, Any]) -> Fields:
         if not isinstance(problem, Mapping):
             raise Error(f"A problem is a dict of the key's values, such as {{'n': 1024}}, not {problem!r}.")
         fields = flatten(problem)
-        if fault := self._problem_names.fault(fields) or not_a_number(fields):
+        if fault := self._problem_names.fault(fields):
             raise self._misfit(f"the problem {describe(problem)} {fault}")
+        if NOT_A_NUMBER in fields.values():
+            names = _listed([name for name, value in fields.items() if value == NOT_A_NUMBER])
+            raise self._misfit(f"the problem {describe(problem)} has NaN for {names}")
         return fields
 
     def _candidate_fields(self, candidate: Candidate) -> Fields:
@@ -193,7 +191,7 @@ class Model:
         raise self._misfit(f"the candidate {text!r} is one value, but its configs are dicts of {names}")
 
     def _doubt(self, fields: Fields) -> float:
-        """What a candidate loses for values unlike any measured, of which the towers know nothing."""
+        """The score that a candidate loses for values unlike any measured, which the towers cannot judge."""
         excesses = [self._parameters.excess(name, value) for name, value in fields.items()]
         return sum(min(_EACH_DOUBLING_OUTSIDE * math.log2(excess), _NEW_CATEGORY) for excess in excesses)
 
@@ -214,7 +212,7 @@ class Candidates:
         """One for each candidate; higher is better. An unknown device counts as the closest known one."""
         model = self._model
         fields = model.problem_fields(problem)
-        fields[DEVICE_FIELD] = model.closest_device(device)[0]
+        fields[DEVICE_FIELD] = _closest_device(device, *model.devices)[0]
         return model.towers.scores(model.towers.problem.raw([fields]), self._embedded) - self._doubts
 
     def best_first(self, problem: Mapping[str, Any], device: str) -> Iterator[int]:
@@ -225,11 +223,64 @@ class Candidates:
             yield from np.argsort(-scores, kind="stable")[1:].tolist()
 
 
-def _values_seen(description: Description) -> dict[str, list[Value]]:
-    seen: dict[str, list[Value]] = {name: [value] for name, value in description.candidate.constants.items()}
-    for feature in description.candidate.features:
-        seen[feature.name] = [*description.parameters.get(feature.name, ()), *feature.categories]
-    return seen
+class Names:
+    """The fields that records must and may have."""
+
+    def __init__(self, side: Side) -> None:
+        self._required = {name for name in side.required if not is_part(name)}
+        self._known = {*side.constants, *(feature.name for feature in side.features)} - {DEVICE_FIELD}
+
+    def fault(self, fields: Fields) -> str | None:
+        """Why the model cannot score this record: a missing or unknown field. None if it can."""
+        if missing := self._required - fields.keys():
+            return f"lacks {_listed(missing)}"
+        if extra := [name for name in fields.keys() - self._known if not is_part(name)]:
+            known = _listed([name for name in self._known if not is_part(name)])
+            return f"has {_listed(extra)}, which the model does not know (it knows {known})"
+        return None
+
+
+class Seen:
+    """The values that each field took."""
+
+    def __init__(self, values: Mapping[str, list[Value]]) -> None:
+        self._categories = {name: {v for v in seen if type(v) is str} for name, seen in values.items()}
+        numbers = {name: [v for v in seen if type(v) is float] for name, seen in values.items()}
+        self._ranges = {name: (min(seen), max(seen)) for name, seen in numbers.items() if seen}
+
+    def excess(self, name: str, value: Value) -> float:
+        """How many times outside the seen range `value` lies: 1 inside it, infinity for a new category."""
+        if isinstance(value, str):
+            return 1.0 if value in self._categories.get(name, ()) else math.inf
+        if name not in self._ranges:
+            return math.inf
+        low, high = self._ranges[name]
+        edge = min(max(value, low), high)
+        return max(value / edge, edge / value) if value * edge > 0 else 1 + abs(value - edge)
+
+    def why_far(self, fields: Fields) -> str | None:
+        for name, value in fields.items():
+            if self.excess(name, value) > _FAR:
+                seen = sorted(self._categories.get(name, ()))
+                if name in self._ranges:
+                    seen.insert(0, " to ".join(dict.fromkeys(map(_shown, self._ranges[name]))))
+                return f"{name}={_shown(value)} is far from what it saw ({_listed(seen) or 'no such field'})"
+        return None
+
+
+@functools.lru_cache(256)
+def _closest_device(device: str, *known: str) -> tuple[str, bool]:
+    """The most alike of the `known` devices, and whether that is `device` itself."""
+    closest = devices_by_closeness(device, known, {})[0]
+    return closest, is_same_device(closest, device)
+
+
+def _shown(value: Value) -> str:
+    return value if isinstance(value, str) else f"{value:.12g}"
+
+
+def _listed(names: Collection[str], most: int = 12) -> str:
+    return ", ".join(sorted(names)[:most]) + (", ..." if len(names) > most else "")
 
 
 def _snapshot(candidate: Candidate) -> Candidate:

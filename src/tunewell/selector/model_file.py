@@ -1,4 +1,4 @@
-"""A model as one safetensors file: weights, and metadata that describes them."""
+"""What a trained model holds, and its safetensors file: weights, and metadata that describes them."""
 
 from __future__ import annotations
 
@@ -7,25 +7,91 @@ import math
 import os
 import typing
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.records import digest
 from tunewell.selector import LARGEST_SELECTOR
-from tunewell.selector.contents import Description, Layer, Memory, Weights
+from tunewell.selector.features import Feature, Floats
+from tunewell.selector.fields import Value
 from tunewell.store.codec import Invalid
 from tunewell.store.json_text import loads
-from tunewell.store.whole_file import within_memory
 
 KIND = "tunewell-selector"
 VERSION = 1
+# The device is one more category of the problem. No field of a real problem is spelt in capitals and `<`.
+DEVICE_FIELD = "<DEVICE>"
 
 _TOWERS = ("problem", "candidate")
 _hints = cache(typing.get_type_hints)
+
+
+class Side(NamedTuple):
+    """The fields of problems, or of candidates."""
+
+    features: list[Feature]  # in the order of the tower's inputs
+    constants: dict[str, Value]  # dropped, since every record had this value
+    required: list[str]  # the features that no record lacked
+    tiling: list[str]  # the fields that may be sizes, or the tiles that cover them
+
+
+class Score(NamedTuple):
+    """Best time / picked time over held-out problems."""
+
+    mean: float  # geometric
+    fifth_percentile: float
+
+
+class DeviceRecord(NamedTuple):
+    """What the model saw of one device, and how it did there. It has no scores if too little was seen."""
+
+    problems: int
+    held_out: int
+    scores: dict[str, Score]  # of "model", "nearest" and "single_best"
+    noise: float  # a model that trails `nearest` by no more than this is level with it
+    seen: dict[str, list[Value]]  # each problem field's categories, and its least and greatest number
+
+    @property
+    def beats_nearest(self) -> bool:
+        return bool(self.scores) and self.scores["model"].mean >= self.scores["nearest"].mean - self.noise
+
+
+class Description(NamedTuple):
+    kernel: str  # "" if the data named none
+    problem: Side
+    candidate: Side
+    parameters: dict[str, list[float]]  # the numbers seen for each field of the candidates
+    devices: dict[str, DeviceRecord]
+
+
+class Layer(NamedTuple):
+    """A model is the mean of a few members, which are stacked along the first axis."""
+
+    weight: Floats  # members, inputs, outputs
+    bias: Floats  # members, 1, outputs
+
+
+class Memory(NamedTuple):
+    """The problems and configs of a small model's training; see `trainer._with_memory`."""
+
+    positions: Floats  # a row for each problem
+    blends: Floats  # what each adds to the embedding of a problem that is like it, and then to its quirks
+    fingerprints: NDArray[np.int64]  # of the configs, in order
+    quirks: Floats  # a row for each config
+
+
+class Weights(NamedTuple):
+    """A tower's first layer is SiLU, its last is linear, and those between are residual SiLU."""
+
+    problem: list[Layer]
+    candidate: list[Layer]
+    padding: Floats  # what the padding of each size by each tile adds to a score
+    memory: Memory | None
 
 
 def damaged(place: str, cause: str) -> FormatError:
@@ -53,7 +119,7 @@ def to_bytes(description: Description, weights: Weights) -> bytes:
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
-    """No more of a file than `from_bytes` needs to refuse it for its size."""
+    """Stops one byte past the largest size allowed, which is enough for `from_bytes` to refuse the file."""
     try:
         with open(os.fspath(path), "rb") as file:
             return file.read(LARGEST_SELECTOR + 1)
@@ -62,11 +128,7 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 
 def from_bytes(data: bytes, place: str) -> tuple[Description, Weights]:
-    with within_memory(place):
-        return _parsed(data, place)
-
-
-def _parsed(data: bytes, place: str) -> tuple[Description, Weights]:
+    """Any trouble with `data` is a `FormatError` that names `place`."""
     if len(data) > LARGEST_SELECTOR:
         raise damaged(place, f"is over the limit of {LARGEST_SELECTOR >> 20} MiB for a selector")
     header, body = _header_and_body(data, place)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.core.device import Device, device_of_key, label_names
+from tunewell.core.device import device_of_key, label_names
 from tunewell.core.records import Problem
 from tunewell.selector.fields import Column, Value, columns_of, flatten, log_scale
 
@@ -18,6 +18,9 @@ from tunewell.selector.fields import Column, Value, columns_of, flatten, log_sca
 _OTHER_CATEGORY = 100.0**2
 _MISSING = 8.0**2
 _FIRST_BATCH = 16
+_RENAMED = 2  # The tier of a device that differs in its name alone.
+
+Peaks = Mapping[str, tuple[float, float]]  # Devices' GFLOP/s and GB/s.
 
 
 class Neighbours:
@@ -68,37 +71,34 @@ class _Field:
         return distances
 
 
-def devices_by_closeness(
-    here: str, others: Iterable[str], peaks: Mapping[str, tuple[float, float]]
-) -> list[str]:
-    """`others`, each once, from most to least like `here`. `peaks` holds devices' GFLOP/s and GB/s."""
-    this = device_of_key(here)
-
-    def remoteness(other: str) -> tuple[int, float, str]:
-        if other == here:
-            return 0, 0.0, other
-        if label_names(other, here) or label_names(here, other):
-            return 1, 0.0, other
-        that = device_of_key(other)
-        if this is None or that is None:
-            return (6 if other else 7), 0.0, other
-        if that._replace(name=this.name) == this:
-            return 2, _unlike(this.name, that.name), other
-        tier = 5 if that.runtime != this.runtime else 4 if that.arch != this.arch else 3
-        return tier, _gap(this, that, peaks.get(here), peaks.get(other)), other
-
-    return sorted(set(others), key=remoteness)
+def devices_by_closeness(here: str, others: Iterable[str], peaks: Peaks) -> list[str]:
+    """`others`, each once, from most to least like `here`."""
+    return sorted(set(others), key=lambda other: (_remoteness(here, other, peaks), other))
 
 
-def _gap(
-    this: Device, that: Device, ours: tuple[float, float] | None, theirs: tuple[float, float] | None
-) -> float:
-    """About how many doublings lie between two devices."""
-    # The size of memory says little about which config is fastest.
+def is_same_device(one: str, other: str) -> bool:
+    """Whether two keys or labels name one part, perhaps under two names."""
+    return bool(one) and _remoteness(one, other, {})[0] <= _RENAMED
+
+
+def _remoteness(here: str, other: str, peaks: Peaks) -> tuple[int, float]:
+    """A tier of likeness, and a distance within that tier."""
+    if other == here:
+        return 0, 0.0
+    if label_names(other, here) or label_names(here, other):
+        return 1, 0.0
+    this, that = device_of_key(here), device_of_key(other)
+    if this is None or that is None:
+        return (6 if other else 7), 0.0
+    if that._replace(name=this.name) == this:
+        return _RENAMED, _unlike(this.name, that.name)
+    # The distance is in doublings. The size of memory says little about which config is fastest.
     gap = _doublings(this.units, that.units) + _doublings(this.memory, that.memory) / 4
+    ours, theirs = peaks.get(here), peaks.get(other)
     if ours and theirs and all(0 < peak < math.inf for peak in (*ours, *theirs)):
         gap = gap / 8 + sum(map(_doublings, ours, theirs)) / 2
-    return gap + 2 * _unlike(this.arch, that.arch) + _unlike(this.name, that.name) / 16
+    tier = 5 if that.runtime != this.runtime else 4 if that.arch != this.arch else 3
+    return tier, gap + 2 * _unlike(this.arch, that.arch) + _unlike(this.name, that.name) / 16
 
 
 def _doublings(one: float, other: float) -> float:

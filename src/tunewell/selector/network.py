@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu
 
-from tunewell.selector.contents import Layer, Weights
 from tunewell.selector.examples import CLOSE, REGRET_OF_FAILURE, Examples, Indices
 from tunewell.selector.features import Floats, Raw, waste
+from tunewell.selector.model_file import Layer, Weights
 from tunewell.selector.plan import Plan
 from tunewell.selector.towers import distinct_tiles
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tunewell.selector.contents import Score
-from tunewell.selector.examples import REGRET_OF_FAILURE, Examples, Indices
-from tunewell.selector.features import Floats
+from tunewell.selector.examples import FEWEST_PROBLEMS, REGRET_OF_FAILURE, Examples, Indices
+from tunewell.selector.features import Floats, Raw
+from tunewell.selector.fields import Value
+from tunewell.selector.model_file import DeviceRecord, Score
 from tunewell.selector.nearest import Neighbours
 
 # A rule gives a merit to each of a contest's configs.
@@ -19,30 +20,42 @@ _MOST_NEIGHBOURS = 256
 _MOST_NOISE = 0.01
 
 
-def regrets_of(rule: Rule, examples: Examples, contests: Indices) -> list[float]:
-    found = []
-    for contest in contests.tolist():
-        entries = examples.entries(contest)
-        regrets = examples.regrets[entries]
-        # By config, since a tie must not go to the entry that is listed first for being fastest.
-        order = np.argsort(examples.config_of[entries][np.isfinite(regrets)])
-        found.append(float(regrets[order[rule(contest, examples.config_of[entries][order]).argmax()]]))
-    return found
+def record_of(
+    examples: Examples, contests: Indices, fold_of: Indices, judges: list[Rule], seen: dict[str, list[Value]]
+) -> DeviceRecord:
+    """How the model and two simple rules do on one device's contests. Judge `i` never saw fold `i`."""
+    problems = len(np.unique(examples.problem_of[contests]))
+    regrets: dict[str, list[float]] = {"model": [], "nearest": [], "single_best": []}
+    held_out: set[int] = set()
+    for fold, judge in enumerate(judges if problems >= FEWEST_PROBLEMS else []):
+        held, known = contests[fold_of[contests] == fold], contests[fold_of[contests] != fold]
+        if len(held) and len(known):
+            single_best = _single_best(examples, known)
+            rules = judge, _nearest(examples, known, single_best), single_best
+            for found, rule in zip(regrets.values(), rules, strict=True):
+                found += (_regret(rule, examples, contest) for contest in held.tolist())
+            held_out.update(examples.problem_of[held].tolist())
+    scores = {name: _score(np.array(found)) for name, found in regrets.items() if found}
+    # The noise is the standard error of the model's lead, but never so much that it hides a real loss.
+    gaps = np.subtract(regrets["model"], regrets["nearest"])
+    noise = min(float(gaps.std(ddof=1)) / len(gaps) ** 0.5, _MOST_NOISE) if len(gaps) > 1 else 0.0
+    return DeviceRecord(problems, len(held_out), scores, round(noise, 6), seen)
 
 
-def score_of(regrets: list[float]) -> Score:
-    ratios = np.exp(-np.array(regrets))
-    return Score(round(float(np.exp(-np.mean(regrets))), 6), round(float(np.percentile(ratios, 5)), 6))
+def _regret(rule: Rule, examples: Examples, contest: int) -> float:
+    entries = examples.entries(contest)
+    regrets, configs = examples.regrets[entries], examples.config_of[entries]
+    # By config, since a tie must not go to the entry that is listed first for being fastest.
+    order = np.argsort(configs[np.isfinite(regrets)])
+    return float(regrets[order[rule(contest, configs[order]).argmax()]])
 
 
-def noise_between(ours: list[float], theirs: list[float]) -> float:
-    """The standard error of the gap between two scores, but never so much that it hides a real loss."""
-    if len(ours) < 2:
-        return 0.0
-    return round(min(float(np.std(np.subtract(ours, theirs), ddof=1)) / len(ours) ** 0.5, _MOST_NOISE), 6)
+def _score(regrets: Raw) -> Score:
+    mean, fifth_percentile = np.exp(-regrets.mean()), np.percentile(np.exp(-regrets), 5)
+    return Score(round(float(mean), 6), round(float(fifth_percentile), 6))
 
 
-def single_best(examples: Examples, known: Indices) -> Rule:
+def _single_best(examples: Examples, known: Indices) -> Rule:
     """The config with the least mean regret in the `known` contests."""
     is_known = np.zeros(len(examples.device_of), bool)
     is_known[known] = True
@@ -54,7 +67,7 @@ def single_best(examples: Examples, known: Indices) -> Rule:
     return lambda contest, candidates: merits[candidates]
 
 
-def nearest(examples: Examples, known: Indices, otherwise: Rule) -> Rule:
+def _nearest(examples: Examples, known: Indices, otherwise: Rule) -> Rule:
     """As the `nearest` rung: the winner of the closest `known` problem whose winner is a candidate."""
     neighbours = Neighbours([examples.problems[problem] for problem in examples.problem_of[known]])
     winners = examples.config_of[examples.starts[known]]

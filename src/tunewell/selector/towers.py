@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.selector.contents import Layer, Memory, Side, Weights
 from tunewell.selector.features import Encoding, Floats, Raw, waste
+from tunewell.selector.model_file import Layer, Memory, Side, Weights
 
 # In doublings. Along one size, this gives nearly a straight line between remembered problems.
 _REACH = 8.0
@@ -30,24 +30,20 @@ class Towers:
     def __init__(self, problem: Side, candidate: Side, weights: Weights) -> None:
         """Raises ValueError if the weights do not fit the features."""
         self.problem, self.candidate = Encoding(problem.features), Encoding(candidate.features)
-        self._sizes, self._tiles = (
-            self.problem.places(problem.tiling),
-            self.candidate.places(candidate.tiling),
-        )
+        self._sizes = self.problem.places(problem.tiling)
+        self._tiles = self.candidate.places(candidate.tiling)
         self.weights = weights
-        embeddings = (
-            _shape(weights.problem, self.problem.width),
-            _shape(weights.candidate, self.candidate.width),
-        )
-        if embeddings[0] != embeddings[1] or weights.padding.shape != (len(self._sizes), len(self._tiles)):
+        shape = _shape(weights.problem, self.problem.width)
+        are_alike = shape == _shape(weights.candidate, self.candidate.width)
+        if not are_alike or weights.padding.shape != (len(self._sizes), len(self._tiles)):
             raise ValueError("the two towers do not fit each other")
-        if weights.memory and not _fits(weights.memory, self.problem.dimensions, math.prod(embeddings[0])):
+        if weights.memory and not _fits(weights.memory, self.problem.dimensions, math.prod(shape)):
             raise ValueError("its memory does not fit the towers")
 
     def candidate_rows(self, candidates: Raw) -> Floats:
         """For each candidate, the fields that may be tiles and then its embedding."""
         members = len(self.weights.candidate[0].bias)
-        vectors = _forward(self.weights.candidate, self.candidate.inputs(candidates)) / np.float32(members)
+        vectors = forward(self.weights.candidate, self.candidate.inputs(candidates)) / np.float32(members)
         if memory := self.weights.memory:
             wanted = fingerprints(candidates)
             places = np.searchsorted(memory.fingerprints[:-1], wanted)
@@ -59,18 +55,15 @@ class Towers:
         )
 
     def embed(self, rows: Floats) -> Embedded:
-        """Some of `candidate_rows`, as one batch."""
+        """Lays out rows from `candidate_rows` so that `scores` can score them all in one batch."""
         values, vectors = np.hsplit(rows, [len(self._tiles)])
         tiles, fields, tile_of = distinct_tiles(values.astype(np.float64))
         return Embedded(np.ascontiguousarray(vectors), tiles, self.weights.padding[:, fields], tile_of)
 
-    def problem_vectors(self, inputs: Floats) -> Floats:
-        return _forward(self.weights.problem, inputs)
-
     def scores(self, problem: Raw, candidates: Embedded) -> Floats:
         """Each candidate's score for one problem, which is a raw array of one row."""
         inputs = self.problem.inputs(problem)
-        vector = self.problem_vectors(inputs)[0]
+        vector = forward(self.weights.problem, inputs)[0]
         if memory := self.weights.memory:
             own, vector = vector, likeness(memory.positions, self.problem.positions(inputs)) @ memory.blends
             vector[: len(own)] += own
@@ -105,7 +98,7 @@ def distinct_tiles(values: Raw) -> tuple[Raw, NDArray[np.intp], NDArray[np.intp]
     return np.array(tiles), np.array(fields, np.intp), places
 
 
-def _forward(layers: list[Layer], inputs: Floats) -> Floats:
+def forward(layers: list[Layer], inputs: Floats) -> Floats:
     """A row for each row of `inputs`, with the members' embeddings side by side."""
     hidden = _silu(inputs @ layers[0].weight + layers[0].bias)
     for weight, bias in layers[1:-1]:
