@@ -53,7 +53,7 @@ class Bundle:
         self.decisions, self.measurements = self._records.decisions, self._records.measurements
 
     def binary(self, variant: str) -> Binary | None:
-        """The one that uses the most of this CPU. One that this CPU cannot run is never even read."""
+        """The variant's binary that uses the most of this CPU's features. One that needs more is not read."""
         features = cpu_features()
         runnable = [about for about in self._binaries.get(variant, ()) if features.issuperset(about["needs"])]
         for about in sorted(runnable, key=lambda about: -len(about["needs"])):
@@ -67,7 +67,7 @@ class Bundle:
         return (self._binary(about) for each in self._binaries.values() for about in each)
 
     def lacking_features(self) -> list[str]:
-        """What some of its binaries need, and this CPU does not have."""
+        """The CPU features that some of its binaries need and this CPU lacks."""
         needed = {name for each in self._binaries.values() for about in each for name in about["needs"]}
         return sorted(needed - cpu_features())
 
@@ -194,7 +194,7 @@ def pack(
     binaries: Iterable[Binary],
     selectors: Sequence[bytes],
 ) -> bytes:
-    """The same bytes for the same contents. No member's name comes from a database."""
+    """A bundle's bytes, which depend on the contents alone. Members are named by their checksums."""
     members = {DATABASE: encode_database(decisions, measurements)}
     listed = {}
     for binary in binaries:
@@ -220,7 +220,7 @@ def pack(
             f"A bundle's member is limited to {LARGEST_MEMBER >> 20} MiB. Make several, each with --kernel."
         )
     packed = _zipped(members, zipfile.ZIP_DEFLATED)
-    # Contents that shrink so far that a reader would refuse them, such as a large table of zeros.
+    # A reader refuses what expands too far, as a large table of zeros would, so that is not compressed.
     return _zipped(members, zipfile.ZIP_STORED) if _shrank_too_far(members, packed) else packed
 
 

@@ -68,7 +68,7 @@ def choose(
 
 
 def _has_winner(decision: StoredDecision, found: Mapping[str, Mapping[str, Binary]]) -> bool:
-    """With `constants`, one config has a binary for each problem."""
+    """The variant must match too, since with `constants` one config has a binary for each problem."""
     variant = decision.note("binary", list)[:1]
     return all(
         name.text() in found and all(str(each) in found[name.text()] for each in variant)
@@ -86,7 +86,7 @@ def _shipped(decision: StoredDecision) -> Iterator[Config]:
 
 
 def _binary_name(decision: StoredDecision, config: Config) -> Iterator[_Name]:
-    """Nothing for a kernel that has no binaries."""
+    """The build and config that a binary is found by. It yields nothing if the kernel is not compiled."""
     compiled: Any = decision.notes.get("compiled")
     if compiled is True:
         yield _Name(list(decision.build), config)

@@ -79,7 +79,7 @@ def triton_version() -> str:
 
 
 def kernel_digest(kernel: Any, digest_of: Callable[[object], str]) -> str:
-    """Of a jitted function under any heuristics. `digest_of` digests values that are not Triton's."""
+    """Digests a jitted function and the heuristics round it. `digest_of` is for values not of Triton."""
     return _Digester(digest_of).of(kernel)
 
 
@@ -90,7 +90,7 @@ class _Digester:
 
     def of(self, value: Any) -> str:
         if id(value) not in self._done:
-            self._done[id(value)] = value, "itself"  # What a cycle finds.
+            self._done[id(value)] = value, "itself"  # A value that refers to itself gets this.
             self._done[id(value)] = value, digest(*self._parts(value))
         return self._done[id(value)][1]
 
@@ -116,7 +116,7 @@ class _Digester:
             yield self._digest_of(value)
 
     def _function(self, jitted: Any) -> Iterator[str]:
-        # The interpreter keeps them apart, in its rewriter.
+        # Under the interpreter, the options of `triton.jit` are on the function's rewriter.
         options = getattr(getattr(jitted, "rewriter", None), "kwargs", None) or vars(jitted)
         yield from (f"{name} {options[name]}" for name in _OPTIONS if options.get(name))
         try:
@@ -147,6 +147,6 @@ class _Digester:
 
 
 def _is_known_by_name(value: object) -> bool:
-    """Triton's own functions, which its interpreter replaces while it runs, and Python's."""
+    """Whether it is a function of Python's or Triton's. The interpreter swaps Triton's while it runs."""
     is_code = isinstance(value, types.FunctionType | types.BuiltinFunctionType | type) or is_jitted(value)
     return is_code and (is_part_of_triton(value) or getattr(value, "__module__", None) == "builtins")

@@ -28,8 +28,11 @@ _ENDED_FROM_OUTSIDE = r"failed with error code -(?:1|2|9|15)\b|died with <Signal
 _MOST_PARSES = 5
 
 
-def believed(build: Callable[[], _T]) -> _T:
-    """What `build` gives. Threads share much of Triton, so an error that is no verdict must come twice."""
+def with_one_retry(build: Callable[[], _T]) -> _T:
+    """Calls `build`, and calls it once more if it fails in a way that does not clearly blame the config.
+
+    Threads share much of Triton's state, so a compile can fail by chance.
+    """
     _parse_in_turns()
     try:
         return build()
@@ -52,7 +55,7 @@ def is_passing(error: BaseException) -> bool:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Triton wraps any error in its own. Where it hides the cause, that is still the context."""
+    """The error and those behind it, including any that Triton hid with `raise ... from None`."""
     while error is not None:
         yield error
         is_wrapper = type(error).__module__.startswith("triton.") and error.__suppress_context__

@@ -15,7 +15,10 @@ _ALTERNATIVE = "alternative"  # Tells apart configs that would be stored alike, 
 
 
 class Configs:
-    """`known` is the whole list that `live` was pruned from, so that both store a config alike."""
+    """Some `triton.Config` objects, each with the plain form in which a database holds it.
+
+    If `live` is what pruning left of a longer list, `known` is that list. A config then keeps its form.
+    """
 
     def __init__(self, live: Iterable[Any], known: Configs | None = None) -> None:
         self._by_text: dict[str, Any] = {}
@@ -36,7 +39,7 @@ class Configs:
         self.outline = outline_of(Space.of(listed))
 
     def live(self, config: Config) -> Any:
-        """None if it is none of these."""
+        """The `triton.Config` that is stored as `config`, or None if there is no such one here."""
         return self._by_text.get(_text(config))
 
 
@@ -45,13 +48,13 @@ def _text(config: Config) -> str:
 
 
 def _are_alike(one: Any, other: Any) -> bool:
-    """1 and 1.0 are equal in Python, and give Triton different kernels."""
+    """Types are compared too, since 1 and 1.0 are equal in Python but give different kernels."""
     types = [{name: type(unwrapped(value)) for name, value in each.kwargs.items()} for each in (one, other)]
     return types[0] == types[1] and bool(one == other)
 
 
 def unwrapped(value: Any) -> Any:
-    """7 for `tl.constexpr(7)`."""
+    """The value inside a `tl.constexpr`. Any other value is returned as it is."""
     return value.value if isinstance(value, tl.constexpr) else value
 
 
@@ -59,7 +62,7 @@ def _storable(value: Any) -> Any:
     if isinstance(value := unwrapped(value), tuple):
         return tuple(map(_storable, value))
     if isinstance(value, float) and value.is_integer():
-        return int(value)  # It is stored alike, and a space refuses to hold both.
+        return int(value)  # A database stores 1.0 as 1, and a space refuses to hold both.
     try:
         return plain(value)
     except Error:

@@ -26,14 +26,14 @@ from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import canonical, plain
 from tunewell.core.state import count
 from tunewell.toolchain.binaries import Shelf
-from tunewell.toolchain.triton_faults import believed, is_passing
+from tunewell.toolchain.triton_faults import is_passing, with_one_retry
 
 _QUANTILES = (0.5, 0.2, 0.8)
 _LONGEST_REASON = 2000
 
 
 class Hooks(NamedTuple):
-    """What the user gave for trials. None where they left it to the tuner."""
+    """The user's `pre_hook`, `post_hook`, `reset_to_zero` and `do_bench`. A hook not given is None."""
 
     before: Callable[..., object] | None
     after: Callable[..., object] | None
@@ -101,7 +101,7 @@ class Launch(Launching):
             with gpu.interface.device(gpu.place.index):  # Another thread starts on the first GPU.
                 args, kwargs = self._as_hooked(config, call)
                 keywords = {**kwargs, **self.keywords, **config.all_kwargs(), "warmup": True}
-                binary = believed(lambda: self._kernel.run(*args, **keywords))
+                binary = with_one_retry(lambda: self._kernel.run(*args, **keywords))
         except Exception as error:
             raise (Starved if is_passing(error) else BuildError)(_reason(error)) from error
         with contextlib.suppress(OSError, AttributeError):  # Otherwise it came from Triton's own cache.
@@ -144,10 +144,10 @@ class TritonVariant:
         self.is_shipped = False
 
     def launcher(self) -> Callable[..., Any]:
-        if self._gpu and (load := getattr(self._binary, "_init_handles", None)) is not None:
+        if self._gpu and self._binary is not None:  # A `jit_cache_hook` can keep Triton from compiling.
             try:
                 with self._gpu.loading():
-                    load()
+                    self._binary._init_handles()
             except OutOfResources as error:
                 raise BuildError(_reason(error)) from error
         return self._launch
@@ -166,7 +166,8 @@ class TritonVariant:
 
 
 def _config_of(variant: Variant) -> Any:
-    return variant.config  # type: ignore[attr-defined]
+    assert isinstance(variant, TritonVariant)
+    return variant.config
 
 
 def _reason(error: BaseException) -> str:
@@ -195,7 +196,7 @@ def recorded_launch(kernel: Any, call: Call, grid: Any, configs: Iterable[Any]) 
 
 
 def grid_of(kernel: Any, call: Call, grid: Any, config: Any) -> list[int]:
-    """As a launch works it out, with what the heuristics below the autotuner add."""
+    """The grid that a launch with this config would have. A grid function sees the heuristics' values."""
     meta, wrapper = call.named | config.all_kwargs(), kernel
     while hasattr(wrapper, "fn"):
         for name, heuristic in getattr(wrapper, "values", {}).items():
@@ -212,7 +213,10 @@ def replayed(name: str, entry: Mapping[str, Any]) -> Any:
 
 
 class RecordedGrid:
-    """`positional` arguments were passed by position, which pruning functions depend on."""
+    """A grid function that is made from a miss, which holds one grid for each config.
+
+    `positional` is how many arguments the launch passed by position. A pruning function sees only those.
+    """
 
     def __init__(self, entry: Mapping[str, Any]) -> None:
         self.positional = int(entry["positional"])

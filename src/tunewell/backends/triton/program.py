@@ -43,14 +43,14 @@ class TunedArgument(ArgumentError, ValueError):
 
 
 class Tuner(Protocol):
-    """What the decorator knows. It is asked at each new launch, since users change these afterwards."""
+    """The autotuner. It is read at each new launch, since users change its attributes after decorating."""
 
     fn: Any
     reset_to_zero: list[str]
     restore_value: list[str]
 
     def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:
-        """None where nothing prunes."""
+        """The configs that pruning leaves for these arguments, or None if the kernel has no pruning."""
 
     def _hooks(self) -> Hooks: ...
 
@@ -90,7 +90,7 @@ class TritonProgram(Program):
         constants = [name for name, each in self._parameters.items() if "constexpr" in str(each.annotation)]
         # Triton itself picks a binary for its tensors' alignment, and launches on the current device.
         self.sensitivity = Sensitivity(sees_extents=True, specialised=frozenset(constants), heeds_place=False)
-        self._is_interpreted = type(self._jitted).__name__ == "InterpretedFunction"
+        self._is_interpreted = not isinstance(self._jitted, triton.JITFunction)
         functions = [value for each in configs.all for value in each.kwargs.values() if is_jitted(value)]
         source = kernel_digest([tuner.fn, sorted(functions, key=lambda each: each.__name__)], portable_digest)
         settings = get_cache_invalidating_env_vars() | {
@@ -174,7 +174,10 @@ class TritonProgram(Program):
     def _as_launched(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """`inputs` gives keywords in a last dict, and a miss all its arguments by position."""
+        """The arguments in the form that a real launch has.
+
+        `inputs` gives its keywords as a last dict, and a replayed miss gives every argument by position.
+        """
         if args and isinstance(args[-1], dict):
             args, kwargs = args[:-1], args[-1] | kwargs
         if "grid" not in kwargs:
@@ -197,7 +200,7 @@ class TritonProgram(Program):
 
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         # Triton sets itself up for a GPU on first use, which threads must not race to do.
-        if self.accelerator() and hasattr(self._jitted, "device_caches"):
+        if self.accelerator():
             self._jitted.device_caches[triton.runtime.driver.active.get_current_device()]
         return ()
 
