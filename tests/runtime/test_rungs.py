@@ -334,7 +334,7 @@ def test_f22_ranks_that_share_a_store_tune_once_and_agree_bit_for_bit(project, s
 def test_when_searches_race_the_first_decision_wins_and_the_other_adopts_it(home, monkeypatch):
     store = open_store(home)
     rival = next(open_database(tuned(home.parent / "rival.json", 9)).decisions())
-    monkeypatch.setattr("tunewell.tuning.progress.Progress.update", lambda *_: store.publish(rival))
+    monkeypatch.setattr("tunewell.tuning.messages.Progress.update", lambda *_: store.publish(rival))
     assert pacer().resolve(1).config == {"COST": 9}
 
 

@@ -17,9 +17,9 @@ from tunewell.lookup.preview import foreseen
 from tunewell.lookup.resolver import Plan, plan_for
 from tunewell.runtime.tunable import Tunable, answer_for
 from tunewell.solvers.configs import Configs, Offer
-from tunewell.tuning.diagnosis import nothing_worked
 from tunewell.tuning.job import Job
 from tunewell.tuning.limit import Limit
+from tunewell.tuning.messages import nothing_worked
 from tunewell.tuning.trials import Trials
 
 _MOST_LISTED = 4096  # in one round of shares

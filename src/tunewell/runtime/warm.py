@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from tunewell.backends.protocol import MOST_ENTRIES, ORDINARY_ALIGNMENT, Gate, Variant, Watch
-from tunewell.backends.warm_keys import UNREADABLE, ReaderFor, WarmKeys
+from tunewell.backends.warm_keys import UNREADABLE, PythonGate, ReaderFor, WarmKeys
 from tunewell.catalog.layers import Catalog
 from tunewell.check.evidence import array_in
 from tunewell.check.kind_numbers import Kinds, Outline
@@ -20,6 +20,7 @@ from tunewell.solvers.declaration import Declaration
 from tunewell.toolchain.binaries import Shelf
 
 _Launch = TypeVar("_Launch")
+_Found = tuple[Configs, Answer, Shelf]
 _MOST_USES = 64  # A mix that comes so often is worth the full lookup that teaches it to the gate.
 
 
@@ -36,12 +37,8 @@ class WarmPath:
         watch: Callable[[], Watch],
         changed: Callable[[WarmPath], None] = lambda path: None,
     ) -> None:
-        self._declaration, self._answer, self._first_watch, self._changed = (
-            declaration,
-            answer,
-            watch,
-            changed,
-        )
+        self._declaration, self._answer = declaration, answer
+        self._first_watch, self._changed = watch, changed
         self._watch: Watch | None = None
         self._launchers: dict[Variant, Callable[..., Any]] = {}
         self.call: Callable[..., Any] = untraced(lambda *args, **kwargs: self._miss(None, None, args, kwargs))
@@ -53,24 +50,30 @@ class WarmPath:
             and (launch := memory.doubts.answer(key, args, kwargs) or memory.mixes.answer(key, args, kwargs))
         ):
             return launch(*args, **kwargs)
-        configs, answer, shelf = self._resolved(args, kwargs)
-        variant = answer.variant
+        found = configs, answer, _ = self._resolved(args, kwargs)
         if answer.is_lasting and (watch := self._widened(configs, answer)) != (memory and memory.watch):
-            # The first call, or the answer depends on something that the gate does not tell apart.
-            return self._open(configs, watch, shelf)(*args, **kwargs)
+            # This is the first call, or the answer depends on something that the gate does not tell apart.
+            return self._open(watch, found)(*args, **kwargs)
+        return self._run(memory, key, found, args, kwargs)
+
+    def _run(
+        self, memory: _Memory | None, key: Any, found: _Found, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Remembers the answer under the gate's key, and runs it."""
+        configs, answer, shelf = found
         if answer.is_lasting and memory and key is not None:
             if answer.is_doubtful:
-                memory.doubts.note(key, self._quick_launcher(variant, shelf), answer)
+                memory.doubts.note(key, self._quick_launcher(answer.variant, shelf), answer)
             else:
-                memory.gate.remember(key, variant, configs.call)
+                memory.gate.remember(key, answer.variant, configs.call)
                 # Only a GPU kernel's own gate knows what to read of a device's arrays.
                 is_on_host = all(each.place == HOST for each in configs.call.arrays.values())
                 if answer.basis and memory.has_missed and is_on_host:
-                    memory.mixes.note(self._quick_launcher(variant, shelf), answer.basis, args, kwargs)
+                    memory.mixes.note(self._quick_launcher(answer.variant, shelf), answer.basis, args, kwargs)
             memory.has_missed = True
-        return variant.launcher()(*args, **kwargs)
+        return answer.variant.launcher()(*args, **kwargs)
 
-    def _resolved(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Configs, Answer, Shelf]:
+    def _resolved(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Found:
         with unobserved():
             catalog = self._declaration.catalog()
             configs = bind(self._declaration, args, kwargs, catalog)
@@ -85,14 +88,20 @@ class WarmPath:
         self._watch = watch._replace(exact=watch.exact | configs.read_exactly(watch.constrained))
         return self._watch
 
-    def _open(self, configs: Configs, watch: Watch, shelf: Shelf) -> Callable[..., Any]:
+    def _open(self, watch: Watch, found: _Found) -> Callable[..., Any]:
+        """A new gate. Only a gate can make its keys, so the call that was `found` goes through it first."""
+        unused, (configs, _, shelf) = [found], found
+
         def miss(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return self._miss(memory, key, args, kwargs)
+            if not unused:
+                return self._miss(memory, key, args, kwargs)
+            first = unused.pop()  # Other threads get the gate only now, so none can take this answer.
+            self.call = gate.call
+            self._changed(self)
+            return self._run(memory, key, first, args, kwargs)
 
         gate: Gate
         if self._declaration.has_rivals:
-            from tunewell.backends.warm_keys import PythonGate
-
             # It picks the solver, whose own gate then checks the arguments as it would for a kernel.
             gate = PythonGate(
                 configs.program.names, watch, miss, launcher=lambda each: self._quick_launcher(each, shelf)
@@ -100,8 +109,6 @@ class WarmPath:
         else:
             gate = configs.program.gate(watch, miss, shelf)
         memory = _Memory(gate, watch, self._declaration.kinds, configs.program.names)
-        self.call = gate.call
-        self._changed(self)
         return gate.call
 
     def _quick_launcher(self, variant: Variant, shelf: Shelf) -> Callable[..., Any]:

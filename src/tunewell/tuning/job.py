@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,25 +15,24 @@ from tunewell.core.records import Config, Measurement, StoredDecision, canonical
 from tunewell.core.state import counted
 from tunewell.core.version import __version__
 from tunewell.lookup.resolver import Plan
+from tunewell.measure.race import Race, spread_of
+from tunewell.measure.runner import Timing
 from tunewell.solvers.configs import Configs
 from tunewell.solvers.declaration import as_stored
 from tunewell.strategy.choose import Exhaustive, strategy_for
-from tunewell.tuning import diagnosis
-from tunewell.tuning.finals import Finals
+from tunewell.tuning import messages
 from tunewell.tuning.limit import Limit
-from tunewell.tuning.progress import Progress
 from tunewell.tuning.trials import Trials
 
 _SHARE_BEFORE_FINALS = 0.85  # of `seconds`
 _BATCHES_AT_ONCE = 8  # Where no result steers the next trial, long batches keep every core compiling.
 _MOST_REJECTED = 256
 _MOST_RUNNERS_UP = 32
+_SPARE_SECONDS = 0.02  # So much more timing is never worth saving.
 
 
 class Outcome(NamedTuple):
-    standing: (
-        StoredDecision  # The one that the store now has, which another process may have published first.
-    )
+    standing: StoredDecision  # What the store now has. Another process may have published it first.
     decision: StoredDecision  # The search's own.
     measured: list[Measurement]  # The last word on each config. A reason here may quote the caller's data.
 
@@ -44,7 +44,7 @@ class Job:
         configs, options = trials.configs, trials.catalog.options
         self.trials, self._configs, self._options, self._replaces = trials, configs, options, plan.replaces
         self._stopped = ""
-        self._limit, self._progress = Limit(configs, trials.catalog), Progress(configs, options)
+        self._limit, self._progress = Limit(configs, trials.catalog), messages.Progress(configs, options)
         suggested = self.points(plan.suggested)
         # The default comes early, since it is the baseline and the measure of the gain.
         first = [*suggested[:1], *configs.defaults, *suggested[1:]]
@@ -120,7 +120,7 @@ class Job:
                 trials.attempt(point)
                 if result := trials.results.get(point):
                     self._strategy.tell(point, result.time_ms)
-                diagnosis.require_progress(trials)
+                messages.require_progress(trials)
                 self._progress.update("timing", trials)
                 if self._should_stop():
                     break
@@ -133,15 +133,15 @@ class Job:
         """Runs the finals, and publishes the winner."""
         trials, store = self.trials, self.trials.catalog.store
         trials.set_baseline()
-        diagnosis.require_agreement(trials)
+        messages.require_agreement(trials)
         self._progress.update("finals", trials)
         if (won := Finals(trials).winner()) is None:
-            diagnosis.require_agreement(trials)  # Its results may differ from one run to the next.
-            raise diagnosis.nothing_worked(trials)
+            messages.require_agreement(trials)  # Its results may differ from one run to the next.
+            raise messages.nothing_worked(trials)
         trials.uphold_disagreements()
         decision = self._decision(*won)
-        diagnosis.warn_of_left_out(trials)
-        diagnosis.warn_of_idle_hints(trials)
+        messages.warn_of_left_out(trials)
+        messages.warn_of_idle_hints(trials)
         trials.save()
         # A config that lacked memory gets one more chance, in the next process.
         is_cut_short = any(each.status == "starved" for each in trials.failures.values())
@@ -216,6 +216,83 @@ class Job:
                 fastest.setdefault(canonical({name: each.config.get(name) for name in constrained}), each)
         others = list(fastest.values())[1 : 1 + _MOST_RUNNERS_UP]
         return [{"config": each.config, "time_ms": each.time_ms} for each in others]
+
+
+class Finals:
+    """The end of a search: the leading candidates race, and the winner gets its last checks."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+
+    def winner(self) -> tuple[Point, Evidence] | None:
+        """None if every candidate has failed."""
+        trials, default = self._trials, self._trials.configs.default
+        while self._has_entrants():
+            # Of the configs that share a binary, the default or else the earliest speaks for all.
+            rank = {point: (point != default, point) for point in trials.least_ms}
+            for point, twin in trials.twins.items():
+                if twin in rank:
+                    rank[twin] = min(rank[twin], (point != default, point))
+            if (winner := self._race(sorted(rank, key=rank.__getitem__))) is not None:
+                # A race between threads, or state that is kept between calls, may only show now.
+                trials.confirm(winner, again=True)
+                if trials.has_passed(winner):
+                    return rank[winner][1], trials.evidence(winner)
+        return None
+
+    def _has_entrants(self) -> bool:
+        """The config that the others are compared with may be one that the search itself never tried."""
+        trials = self._trials
+        if trials.baseline is not None and trials.baseline not in {*trials.results, *trials.failures}:
+            with trials.holding_device():
+                trials.attempt(trials.baseline)
+        return bool(trials.least_ms)
+
+    def _race(self, points: list[Point]) -> Point | None:
+        """None if a failure has changed the field."""
+        trials = self._trials
+        spare_ms = 1e3 * max(_SPARE_SECONDS, trials.seconds_measuring / 8)
+        race = Race({point: trials.least_ms[point] for point in points}, spare_ms)
+        trials.verify(entrants := race.field)
+        if not all(map(trials.has_passed, entrants)):
+            return None
+        race.run(trials.time_round, functools.partial(self._has_time, trials.elapsed()))
+        if (winner := race.winner()) is None:
+            if not all(map(trials.has_passed, entrants)):
+                return None
+            # The clock has failed, so the first looks must do.
+            winner = min(entrants, key=trials.least_ms.__getitem__)
+        self._compare_with_default(race, winner)
+        self._record(race, winner)
+        return winner if trials.has_passed(winner) else None
+
+    def _has_time(self, started: float, rounds: int) -> bool:
+        """The finals take about as long as the search's own timing, with more for the first rounds."""
+        if self._trials.runner.has_own_timer:  # It repeats the kernel as its user sees fit.
+            return False
+        seconds, share = (30.0, 2.0) if rounds < 3 else (2.0, 1.0) if rounds < 6 else (0.25, 0.5)
+        now, allowed = self._trials.elapsed(), max(seconds, share * self._trials.seconds_measuring)
+        return now - started < allowed and now < self._trials.seconds
+
+    def _compare_with_default(self, race: Race[Point], winner: Point) -> None:
+        """The gain is their ratio, which must not come from two moments at which the machine differed."""
+        trials = self._trials
+        default = trials.twins.get(trials.configs.default, trials.configs.default)
+        is_left_out = default != winner and default in trials.least_ms and default not in race.samples
+        if is_left_out and trials.has_passed(default) and not trials.runner.has_own_timer:
+            seconds = (trials.least_ms[default] + trials.least_ms[winner]) / 1e3
+            is_cheap = seconds <= max(_SPARE_SECONDS, trials.seconds_measuring / 16)
+            if is_cheap and trials.elapsed() + seconds < trials.seconds:
+                race.add_round(trials.time_round([default, winner]))
+
+    def _record(self, race: Race[Point], winner: Point) -> None:
+        trials = self._trials
+        first = {point: trials.results[point].time_ms or least for point, least in trials.least_ms.items()}
+        for point, time_ms in race.comparable_times(winner, first).items() if winner in first else ():
+            samples = race.samples.get(point, [])
+            if samples or time_ms != first[point]:
+                measured = Timing(time_ms, spread_of(samples, time_ms), trials.least_ms[point])
+                trials.record(point, measured, stage="final" if samples else "corrected")
 
 
 def search(configs: Configs, plan: Plan, catalog: Catalog) -> Outcome:
