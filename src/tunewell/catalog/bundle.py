@@ -14,12 +14,14 @@ from typing import IO, Any
 
 from tunewell.core.device import cpu_features
 from tunewell.core.errors import Error, FormatError, NewerFormat, warn_once
-from tunewell.core.records import Measurement, StoredDecision, canonical
+from tunewell.core.records import Measurement, Problem, StoredDecision, canonical
 from tunewell.formats.compression import ALWAYS_ALLOWED_BYTES, MOST_EXPANSION
 from tunewell.selector import LARGEST_SELECTOR
+from tunewell.store.codec import AnyRecord
 from tunewell.store.json_file import decode_database, encode_database
 from tunewell.store.json_text import JsonText
 from tunewell.store.limits import in_pieces, screen_if_large
+from tunewell.store.protocol import Database
 from tunewell.store.whole_file import within_memory
 from tunewell.toolchain.binaries import Binary
 
@@ -36,8 +38,10 @@ _GPU_CODE, _SELECTOR = ".bin", ".safetensors"
 _REMEDY = "Copy the bundle again, or make it again with `tunewell bundle`."
 
 
-class Bundle:
+class Bundle(Database):
     """The database is checked on opening, and each other member when it is first used."""
+
+    is_bundle = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,7 +54,11 @@ class Bundle:
         self.selectors: list[str] = manifest["selectors"]
         with within_memory(path):
             self._records = decode_database(self.member(DATABASE), f"{path}: {DATABASE}")
-        self.decisions, self.measurements = self._records.decisions, self._records.measurements
+
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
+        return self._records.select(kind, kernel, device, problem)
 
     def binary(self, variant: str) -> Binary | None:
         """The variant's binary that uses the most of this CPU's features. One that needs more is not read."""

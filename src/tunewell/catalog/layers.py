@@ -6,9 +6,9 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of, open_database, open_store
@@ -19,14 +19,14 @@ from tunewell.core.errors import Error, FormatError, warn_once, warn_unwritable
 from tunewell.core.files import bundle_refusal, discard
 from tunewell.core.options import Options
 from tunewell.core.records import Measurement, Problem, StoredDecision, digest
+from tunewell.store.codec import AnyRecord
 from tunewell.store.folder import FolderStore
+from tunewell.store.protocol import Database, Store
 from tunewell.toolchain.binaries import Binary, Shelf
 
 if TYPE_CHECKING:
     from tunewell.catalog.bundle import Bundle
-    from tunewell.store.protocol import Database, Store
 
-_R = TypeVar("_R", Measurement, StoredDecision)
 _ROOM_FOR_A_RECORD = 1024
 _LEAST_COMPILE_SECONDS = 10.0
 
@@ -60,7 +60,7 @@ class Layer:
     def decisions(
         self, kernel: str, device: str | None = None, problem: Problem | None = None
     ) -> list[StoredDecision]:
-        return self._read(lambda database, name, key: database.decisions(name, key, problem), kernel, device)
+        return self._read(StoredDecision, kernel, device, problem)
 
     def all_decisions(self, kernel: str) -> list[StoredDecision]:
         """For guesses, which may be a little out of date. It is the same list until something changes."""
@@ -79,16 +79,14 @@ class Layer:
         return decisions
 
     def measurements(self, kernel: str, device: str | None, problem: Problem) -> list[Measurement]:
-        return self._read(
-            lambda database, name, key: database.measurements(name, key, problem), kernel, device
-        )
+        return self._read(Measurement, kernel, device, problem)
 
     @property
     def bundle(self) -> Bundle | None:
         with contextlib.suppress(Error, OSError):
             for database in self._databases():
-                if hasattr(database, "binary"):
-                    return database  # type: ignore[return-value]
+                if database.is_bundle:
+                    return cast("Bundle", database)
         return None
 
     @property
@@ -115,18 +113,20 @@ class Layer:
         return [opened]
 
     def _read(
-        self, read: Callable[[Database, str, str | None], Iterable[_R]], kernel: str, device: str | None
-    ) -> list[_R]:
+        self, kind: type[AnyRecord], kernel: str, device: str | None, problem: Problem | None
+    ) -> list[AnyRecord]:
         """Records under a card's former keys are given its present one."""
-        records: list[_R] = []
+        records: list[AnyRecord] = []
         keys = (None,) if device is None else stored_keys(device)
         try:
             for database, key in ((database, key) for database in self._databases() for key in keys):
                 for name in kernel, "":
-                    records.extend(read(database, name, key))
+                    records.extend(database.select(kind, name, key, problem))
                 if function := kernel.rpartition(".")[2] if "." in kernel else "":
                     # Triton's own files name a kernel without its module. No run of ours made them.
-                    records.extend(each for each in read(database, function, key) if not each.run)
+                    records.extend(
+                        each for each in database.select(kind, function, key, problem) if not each.run
+                    )
         except (Error, OSError) as error:
             self._complain(error)
         return [

@@ -5,42 +5,35 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tunewell.core.errors import Error, FormatError, warn_once
 from tunewell.core.text import decoded
+from tunewell.store.codec import Report
 from tunewell.store.folder import MARKER, RESULTS, FolderStore
-
-if TYPE_CHECKING:
-    from tunewell.store.codec import Report
-    from tunewell.store.protocol import Database, Store
+from tunewell.store.protocol import Database, Store
 
 SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
-_NEVER_STORES = (".csv", ".tsv", ".gz", ".bz2", ".xz", ".zip")
+# What a store that does not exist yet is taken for. Of the text files, only JSON can be one.
+_KIND_BY_SUFFIX = {
+    **dict.fromkeys(SQLITE_SUFFIXES, "sqlite"),
+    **dict.fromkeys((".json", ".csv", ".tsv", ".gz", ".bz2", ".xz", ".zip"), "text"),
+}
 _ALSO_IN_A_HOME = frozenset({RESULTS, MARKER, "binaries", "pending", "misses", "peaks", "selectors"})
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
     """The writable store at `path`. Nothing is made there before the first write."""
     path = Path(path)
-    kind = kind_of(path)
-    if kind is None:
-        suffix = path.suffix.lower()
-        kind = (
-            "sqlite"
-            if suffix in SQLITE_SUFFIXES
-            else "text"
-            if suffix in (".json", *_NEVER_STORES)
-            else "folder"
-        )
+    suffix = path.suffix.lower()
+    kind = kind_of(path) or _KIND_BY_SUFFIX.get(suffix, "folder")
     if kind == "folder":
         return FolderStore(path)
     if kind == "sqlite":
         from tunewell.store.sqlite import SqliteStore
 
         return SqliteStore(path)
-    if kind == "text" and (path.suffix.lower() == ".json" or _starts_like_json(path)):
+    if kind == "text" and (suffix == ".json" or decoded(_head(path)).lstrip().startswith("{")):
         from tunewell.store.json_file import JsonStore
 
         return JsonStore(path)
@@ -125,10 +118,6 @@ def _open(path: Path, names: tuple[str, ...], report: Report | None) -> Database
     from tunewell.formats.registry import TextDatabase
 
     return TextDatabase(path, names, report or strictly(warn))
-
-
-def _starts_like_json(path: Path) -> bool:
-    return decoded(_head(path)).lstrip().startswith("{")
 
 
 def _head(path: Path, size: int = 72) -> bytes:

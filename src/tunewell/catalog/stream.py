@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,8 +24,7 @@ def read_all(
         return read_source(InputFile(path, read_limited(path), names, report, remark))
     if is_foreign_folder(path):
         return read_members(require_members(path, remark), names, report, remark)
-    database = open_database(path, report=report)
-    return itertools.chain(database.measurements(), database.decisions())
+    return open_database(path, report=report).records()
 
 
 def is_foreign_folder(path: Path) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from tunewell.core.device import stored_keys
 from tunewell.core.records import Measurement, Problem, StoredDecision
@@ -18,47 +20,38 @@ def extends(label: str, name: str) -> bool:
     return name.startswith(ARCHITECTURE) and label.startswith(name + ":")
 
 
-class View:
+class View(Database):
     def __init__(self, database: Database, kernel: str | None, device: str | None) -> None:
-        self._database, self._kernel, self._device = database, kernel, device
+        self.path, self._database, self._kernel, self._device = database.path, database, kernel, device
 
-    @property
-    def path(self) -> Path:
-        return self._database.path
-
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
-        # A decision that names its kernel and device outranks one that is given them here.
-        earlier: list[StoredDecision] = []
-        keys: set[object] = set()
-        for part in self._parts(self._database.decisions, kernel, device, problem):
-            if decisions := list(part):
-                keys.update(each.key for each in earlier)
-                earlier = [each for each in decisions if each.key not in keys] if keys else decisions
-                yield from earlier
-
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        for part in self._parts(self._database.measurements, kernel, device, problem):
-            yield from part
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[Any]:
+        parts = self._parts(kind, kernel, device, problem)
+        return itertools.chain.from_iterable(parts) if kind is Measurement else _first_for_each_key(parts)
 
     def _parts(
-        self,
-        read: Callable[[str | None, str | None, Problem | None], Iterator[AnyRecord]],
-        kernel: str | None,
-        device: str | None,
-        problem: Problem | None,
-    ) -> Iterator[Iterator[AnyRecord]]:
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[Iterator[Record]]:
+        """The records under each name that they may be stored by, those that name the most first."""
         for stored_kernel in _stored_as(self._kernel, kernel):
+            read = functools.partial(self._database.select, kind, stored_kernel)
             for stored_device in _stored_as(self._device, device):
                 for key in stored_keys(stored_device) if stored_device and not device else [stored_device]:
-                    yield named(read(stored_kernel, key, problem), self._kernel, self._device)  # type: ignore[misc]
+                    yield named(read(key, problem), self._kernel, self._device)
             if device is None and self._device and self._device.startswith(ARCHITECTURE):
-                others = read(stored_kernel, None, problem)
-                records = (each for each in others if extends(each.device, self._device))
-                yield named(records, self._kernel, None)  # type: ignore[misc]
+                records = (each for each in read(None, problem) if extends(each.device, self._device))
+                yield named(records, self._kernel, None)
+
+
+def _first_for_each_key(parts: Iterable[Iterator[Any]]) -> Iterator[StoredDecision]:
+    """A decision that names its kernel and device outranks one that the view gives them to."""
+    earlier: list[StoredDecision] = []
+    keys: set[object] = set()
+    for decisions in filter(None, map(list, parts)):
+        keys.update(each.key for each in earlier)
+        earlier = [each for each in decisions if each.key not in keys] if keys else decisions
+        yield from earlier
 
 
 def named(records: Iterable[Record], kernel: str | None, device: str | None) -> Iterator[Record]:

@@ -22,6 +22,7 @@ from tunewell.core.errors import Error, MissingExtra
 from tunewell.core.files import discard, write_whole
 from tunewell.core.options import current_options
 from tunewell.store.codec import refuse
+from tunewell.store.protocol import Database
 from tunewell.toolchain.compiler import find_compiler
 
 _C = "void twice(long n, float *x) { for (long i = 0; i < n; i++) x[i] *= FACTOR; }"
@@ -105,7 +106,7 @@ def _writable(home: Path) -> str:
     return Home(home).binaries.refusal() or str(home)
 
 
-def _counted(database: Any) -> str:
+def _counted(database: Database) -> str:
     return f"{database.path}: {sum(1 for _ in database.decisions()):,} decisions"
 
 

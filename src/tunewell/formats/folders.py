@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Build, Measurement, Problem, StoredDecision, digest
+from tunewell.core.records import Build, Problem, digest
 from tunewell.formats.compression import uncompressed
 from tunewell.formats.input_file import InputFile, Remark, ignore
 from tunewell.formats.registry import FORMATS, Format
-from tunewell.store.codec import Record, Report
-from tunewell.store.memory import Listing
+from tunewell.store.codec import AnyRecord, Record, Report
+from tunewell.store.memory import RecordList
+from tunewell.store.protocol import Database
 from tunewell.store.whole_file import read_limited, signature_of, within_memory
 
 MOST_SUBFOLDERS_DEEP = 3
@@ -91,34 +92,27 @@ def read_members(
             yield from records
 
 
-class ForeignFolder:
+class ForeignFolder(Database):
     def __init__(self, path: Path, names: Sequence[str], report: Report) -> None:
         self.path, self._names, self._report = path, names, report
-        self._last: tuple[float, object, Listing] | None = None
+        self._last: tuple[float, object, RecordList] | None = None
         self._content()
 
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
-        return self._content().decisions(kernel, device, problem)
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
+        return self._content().select(kind, kernel, device, problem)
 
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        return self._content().measurements(kernel, device, problem)
-
-    def _content(self) -> Listing:
+    def _content(self) -> RecordList:
         last, started = self._last, time.monotonic()
         if last and started < last[0]:
             return last[2]
         found = require_members(self.path)
         state = [(each.path, signature_of(os.stat(each.path))) for each in found]
         life = _LIFE * (time.monotonic() - started)
-        is_same = last is not None and last[1] == state
-        content = (
-            last[2]
-            if last and is_same
-            else Listing(self.path, read_members(found, self._names, self._report))
-        )
+        if last and last[1] == state:
+            content = last[2]
+        else:
+            content = RecordList(self.path, read_members(found, self._names, self._report))
         self._last = time.monotonic() + life, state, content
         return content

@@ -25,7 +25,8 @@ from tunewell.formats.input_file import InputFile
 from tunewell.store import json_file
 from tunewell.store.codec import Record, Report
 from tunewell.store.json_text import JsonText, starts_as_json
-from tunewell.store.memory import Listing, MemoryStore, without_collection
+from tunewell.store.memory import MemoryStore, RecordList, without_collection
+from tunewell.store.protocol import Database
 from tunewell.store.whole_file import WholeFile
 
 
@@ -123,11 +124,11 @@ class UnknownFormat(FormatError):
     """The file is not a damaged database but something else."""
 
 
-class TextDatabase(WholeFile[MemoryStore | Listing]):
+class TextDatabase(WholeFile[Database]):
     def __init__(self, path: Path, names: Sequence[str], report: Report) -> None:
-        def parse(data: bytes) -> MemoryStore | Listing:
+        def parse(data: bytes) -> Database:
             with without_collection():
                 found = format_of(source := InputFile(path, data, names, report))
-                return (Listing if found.is_foreign else MemoryStore)(path, found.read(source))
+                return (RecordList if found.is_foreign else MemoryStore)(path, found.read(source))
 
         super().__init__(path, parse)

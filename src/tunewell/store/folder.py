@@ -21,6 +21,7 @@ from tunewell.core.errors import FormatError, NewerFormat, warn_once
 from tunewell.core.files import delete, discard, seal, unseal, write_whole
 from tunewell.core.records import Measurement, Problem, StoredDecision, canonical, digest
 from tunewell.store.codec import (
+    AnyRecord,
     Keep,
     Record,
     Report,
@@ -32,6 +33,7 @@ from tunewell.store.codec import (
     to_object,
 )
 from tunewell.store.identity import distinct
+from tunewell.store.protocol import Store
 
 VERSION = 1
 MARKER = "tunewell-folder"
@@ -49,27 +51,21 @@ _FULL_BYTES = 1 << 16  # A file this large is not rewritten to take more, or a l
 _MOST_BYTES = 1 << 30
 
 
-class FolderStore:
+class FolderStore(Store):
     """With `report`, reading changes nothing: a damaged file is reported, and not set aside."""
 
     def __init__(self, path: str | os.PathLike[str], report: Report | None = None) -> None:
         self.path = Path(path)
         self._report = report
 
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
         for folder in self._folders(kernel, device, problem):
-            for records in self._files(folder, DECISION).values():
-                yield from records
-
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        for folder in self._folders(kernel, device, problem):
-            yield from distinct(
-                [each for records in self._files(folder, MEASURED).values() for each in records]
-            )
+            files = self._files(folder, MEASURED if kind is Measurement else DECISION)
+            records = [each for held in files.values() for each in held]
+            # Two files may hold the same measurement, until the writer that joined them deletes one.
+            yield from distinct(records) if kind is Measurement else records  # type: ignore[misc]
 
     def add(self, measurements: Iterable[Measurement]) -> None:
         groups: dict[str, list[Measurement]] = {}
@@ -109,10 +105,7 @@ class FolderStore:
         return decision
 
     def retain(self, keep: Keep) -> None:
-        """Drop every record that `keep` does not want. Writers may be running.
-
-        Where a file cannot be changed it goes on with the others, and raises at the end.
-        """
+        """Where a file cannot be changed, it goes on with the others and raises at the end."""
         refusals: list[OSError] = []
         for folder in self._folders(None, None, None):
             for prefix in _FORMATS:

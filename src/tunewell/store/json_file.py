@@ -26,6 +26,7 @@ from tunewell.store.codec import (
 from tunewell.store.identity import PerObject, record_order
 from tunewell.store.json_text import JsonText
 from tunewell.store.memory import MemoryStore
+from tunewell.store.protocol import Store
 from tunewell.store.turns import Turn, in_turn
 from tunewell.store.whole_file import MOST_BYTES, WholeFile, too_large
 
@@ -36,7 +37,7 @@ _SECTIONS: dict[str, Callable[[Any], Record]] = {"decisions": decision_of, "meas
 _spell = json.JSONEncoder(sort_keys=True, default=dict).encode
 
 
-class JsonStore(WholeFile[MemoryStore]):
+class JsonStore(WholeFile[MemoryStore], Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path, lambda data: decode_database(data, self.path))
 
@@ -48,7 +49,6 @@ class JsonStore(WholeFile[MemoryStore]):
         return self._change(lambda content: content.publish(decision, supersede=supersede))  # type: ignore[no-any-return]
 
     def retain(self, keep: Keep) -> None:
-        """Drop every record that `keep` does not want. Writers may be running."""
         self._change(lambda content: content.retain(keep))
 
     def _content(self) -> MemoryStore:

@@ -12,8 +12,9 @@ from typing import Any
 
 from tunewell.core.records import Measurement, Problem, StoredDecision, canonical
 from tunewell.core.state import ForkSafeLock
-from tunewell.store.codec import Keep, Record, checked
+from tunewell.store.codec import AnyRecord, Keep, Record, checked
 from tunewell.store.identity import PerObject, distinct, quick_canonical
+from tunewell.store.protocol import Database, Store
 
 # By kernel and device, then by problem. A list is replaced and never changed, so readers need no lock.
 _Index = dict[tuple[str, str], dict[str, list[Any]]]
@@ -21,7 +22,7 @@ _Index = dict[tuple[str, str], dict[str, list[Any]]]
 _writing = ForkSafeLock()
 
 
-class MemoryStore:
+class MemoryStore(Store):
     """`records` come from a reader, which has checked them. Of two decisions for a key the first stands."""
 
     def __init__(self, path: str | os.PathLike[str], records: Iterable[Record] = ()) -> None:
@@ -29,15 +30,12 @@ class MemoryStore:
         with without_collection():
             self._decisions, self._measurements = _indexed(records)
 
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
-        return _select(self._decisions, kernel, device, problem)
-
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        return _select(self._measurements, kernel, device, problem)
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
+        return _select(
+            self._measurements if kind is Measurement else self._decisions, kernel, device, problem
+        )
 
     def add(self, measurements: Iterable[Measurement]) -> None:
         _, fresh = _indexed(map(checked, measurements))
@@ -58,12 +56,8 @@ class MemoryStore:
         return decision
 
     def retain(self, keep: Keep) -> None:
-        """Drop every record that `keep` does not want."""
         with _writing:
             self._decisions, self._measurements = _indexed(filter(keep, self.records()))
-
-    def records(self) -> Iterator[Record]:
-        return chain(self.measurements(), self.decisions())
 
     def copy(self) -> MemoryStore:
         twin = MemoryStore(self.path)
@@ -72,8 +66,8 @@ class MemoryStore:
         return twin
 
 
-class Listing:
-    """Records with no key decided twice. They are indexed only once someone looks up a problem."""
+class RecordList(Database):
+    """Another tool's records, in its file's order. They are indexed only when a problem is looked up."""
 
     def __init__(self, path: Path, records: Iterable[Record]) -> None:
         self.path = path
@@ -81,18 +75,8 @@ class Listing:
             self._records = list(records)
         self._indexes: dict[type, _Index] = {}
 
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
-        return self._matching(StoredDecision, kernel, device, problem)
-
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        return self._matching(Measurement, kernel, device, problem)
-
-    def _matching(
-        self, kind: type, kernel: str | None, device: str | None, problem: Problem | None
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
     ) -> Iterator[Any]:
         records = (each for each in self._records if type(each) is kind)
         if problem is None:

@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from tunewell.core.records import Measurement, Problem, StoredDecision
+from tunewell.store.codec import AnyRecord, Keep, Record
 
 
-class Database(Protocol):
-    """Records to read. A filter of None matches everything, and problems match by `canonical`.
+class Database(ABC):
+    """Records to read. A new kind of database needs only `path` and `select`.
 
     Every method is safe in any thread and after a fork, and sees what other processes have finished
-    writing. A look-up with all three filters must not slow down as the database grows. Unreadable
-    content is a `FormatError`; trouble with the file system is an `OSError`.
+    writing. Unreadable content is a `FormatError`; trouble with the file system is an `OSError`.
     """
 
-    @property
-    def path(self) -> Path: ...
+    path: Path
+    is_bundle = False  # A bundle holds binaries and selectors too.
+
+    @abstractmethod
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
+        """The records of one kind. A filter of None matches everything, and problems match by `canonical`.
+
+        A look-up with all three filters must not slow down as the database grows.
+        """
 
     def decisions(
         self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]: ...
+    ) -> Iterator[StoredDecision]:
+        return self.select(StoredDecision, kernel, device, problem)
 
     def measurements(
         self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]: ...
+    ) -> Iterator[Measurement]:
+        return self.select(Measurement, kernel, device, problem)
+
+    def records(self) -> Iterator[Record]:
+        return itertools.chain(self.measurements(), self.decisions())
 
 
-class Store(Database, Protocol):
+class Store(Database):
     """A database that many processes may write at once. Nothing is created before the first write."""
 
+    @abstractmethod
     def add(self, measurements: Iterable[Measurement]) -> None:
         """Keep these measurements. One that is here already is not kept twice."""
 
+    @abstractmethod
     def publish(self, decision: StoredDecision, *, supersede: bool = False) -> StoredDecision:
         """Offer a decision, and return the one that stands: the first for its key, unless `supersede`."""
+
+    @abstractmethod
+    def retain(self, keep: Keep) -> None:
+        """Drop every record that `keep` does not want. Writers may be running."""

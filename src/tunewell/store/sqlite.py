@@ -9,11 +9,12 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tunewell.core.records import Measurement, Problem, StoredDecision
-from tunewell.store.codec import Keep, Record, checked
+from tunewell.store.codec import AnyRecord, Keep, Record, checked
 from tunewell.store.guard import file_guard
+from tunewell.store.protocol import Store
 from tunewell.store.sqlite_cursor import Cursor
 from tunewell.store.sqlite_file import (
     VERSION,
@@ -44,7 +45,7 @@ _ORPHANS = (
 )
 
 
-class SqliteStore(SqliteDatabase):
+class SqliteStore(SqliteDatabase, Store):
     """Changes the file in place where file locks work. Elsewhere it changes a copy, and swaps that in."""
 
     def add(self, measurements: Iterable[Measurement]) -> None:
@@ -67,8 +68,6 @@ class SqliteStore(SqliteDatabase):
         return self._write(offer)
 
     def retain(self, keep: Keep) -> None:
-        """Drop every record that `keep` does not want. Writers may be running."""
-
         def delete(connection: sqlite3.Connection) -> None:
             rested = time.monotonic()
 
@@ -93,10 +92,10 @@ class SqliteStore(SqliteDatabase):
 
         self._write(delete)
 
-    def _records(
-        self, table: str, kernel: str | None, device: str | None, problem: Problem | None
-    ) -> Iterator[Any]:
-        return super()._records(table, kernel, device, problem) if self.path.exists() else iter(())
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
+        return super().select(kind, kernel, device, problem) if self.path.exists() else iter(())
 
     def _write(self, change: Callable[[sqlite3.Connection], Result]) -> Result:
         def migrate_and_change(connection: sqlite3.Connection) -> Result:

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Measurement, Problem, StoredDecision
+from tunewell.core.records import Measurement, Problem
+from tunewell.store.codec import AnyRecord
 from tunewell.store.guard import file_guard
+from tunewell.store.protocol import Database
 from tunewell.store.sqlite_cursor import Cursor
 from tunewell.store.sqlite_file import (
     companions,
@@ -32,30 +34,21 @@ _MOST_WAIT_SECONDS = 10.0
 _SHARED_LOCK = 510, 0x40000002  # The length and the start of the bytes that SQLite's readers lock.
 
 
-class SqliteDatabase:
+class SqliteDatabase(Database):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._copy: PrivateCopy | None = None
-
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
-        return self._records("decisions", kernel, device, problem)
-
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        return self._records("measurements", kernel, device, problem)
 
     def faults(self) -> list[FormatError]:
         """Damage that reading the records would not show, as in an index."""
         with self._reading() as transactions:
             return transactions.run(lambda connection: structural_faults(connection, self.path))
 
-    def _records(
-        self, table: str, kernel: str | None, device: str | None, problem: Problem | None
-    ) -> Iterator[Any]:
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
         """A damaged index can hide rows, so a walk of a whole table is compared with the table itself."""
+        table = "measurements" if kind is Measurement else "decisions"
         is_whole = (kernel, device, problem) == (None, None, None)
         with self._reading() as transactions:
 

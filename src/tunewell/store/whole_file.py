@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Measurement, Problem, StoredDecision
+from tunewell.core.records import Problem
+from tunewell.store.codec import AnyRecord
 from tunewell.store.limits import in_pieces, screen_if_large
-from tunewell.store.memory import Listing, MemoryStore
+from tunewell.store.protocol import Database
 
 MOST_BYTES = 1 << 30
 _MOST_PIPED_BYTES = 256 << 20  # A pipe does not say how long it is, so all up to its limit must be held.
@@ -24,7 +25,7 @@ _MOST_PIPED_BYTES = 256 << 20  # A pipe does not say how long it is, so all up t
 _UNSETTLED_SECONDS = 2.0
 _STALE_ATTEMPTS = 5
 
-Content = TypeVar("Content", bound=MemoryStore | Listing)
+Content = TypeVar("Content", bound=Database)
 
 
 class _Reading(NamedTuple):
@@ -33,21 +34,16 @@ class _Reading(NamedTuple):
     outcome: Any  # The content, or the `FormatError` that parsing raised.
 
 
-class WholeFile(Generic[Content]):
+class WholeFile(Database, Generic[Content]):
     def __init__(self, path: str | os.PathLike[str], parse: Callable[[bytes], Content]) -> None:
         self.path = Path(path)
         self._parse = parse
         self._last: _Reading | None = None
 
-    def decisions(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[StoredDecision]:
-        return self._content().decisions(kernel, device, problem)
-
-    def measurements(
-        self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
-    ) -> Iterator[Measurement]:
-        return self._content().measurements(kernel, device, problem)
+    def select(
+        self, kind: type[AnyRecord], kernel: str | None, device: str | None, problem: Problem | None
+    ) -> Iterator[AnyRecord]:
+        return self._content().select(kind, kernel, device, problem)
 
     def _content(self) -> Content:
         for _ in range(_STALE_ATTEMPTS):
