@@ -28,7 +28,7 @@ from tunewell.formats.problems import read_problems
 from tunewell.selector import model_file
 from tunewell.store import json_file, limits, whole_file
 from tunewell.store.codec import TooDeep
-from tunewell.store.json_text import Nesting
+from tunewell.store.json_text import check_nesting
 from tunewell.toolchain.binaries import Binary
 
 PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -175,16 +175,16 @@ def test_a_long_cell_that_is_nearly_a_number_is_text(tmp_path):
 
 @seeded
 @given(values, st.integers(1, 20))
-def test_an_outline_finds_the_depth_whatever_the_strings_hold(value, size):
+def test_the_depth_is_found_whatever_the_strings_hold(value, size):
     def depth(value):
         items = value.values() if isinstance(value, dict) else value
         return 1 + max(map(depth, items), default=0) if isinstance(value, dict | list) else 0
 
     text = json.dumps([[value]], ensure_ascii=False).encode()
     parts = [text[at : at + size] for at in range(0, len(text), size)]
-    assert Nesting(parts, depth(value) + 2).unclosed == 0
+    assert check_nesting(parts, depth(value) + 2) == 0
     with pytest.raises(TooDeep):
-        Nesting(parts, depth(value) + 1)
+        check_nesting(parts, depth(value) + 1)
 
 
 @pytest.mark.parametrize(

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import math
 from typing import Any
 
 from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.store.codec import MOST_DEPTH
-from tunewell.store.json_text import JsonText, pieces
+from tunewell.store.json_text import JsonText
 
 # A record wraps a file's values in a few more levels.
 MOST_LEVELS = MOST_DEPTH - 4
 # No store holds NaN or Infinity, so they travel as `{"not_finite": "NaN"}`.
 NOT_FINITE = "not_finite"
 
-_NUMERALS = bytes.maketrans(b"123456789E+", b"000000000ee")
-_MOST_DIGITS = b"0" * 200
 _CONSTANTS = ("NaN", "Infinity", "-Infinity")
 
 
@@ -29,40 +28,31 @@ def _float(text: str) -> Any:
     return number if math.isfinite(number := float(text)) else _marked(json.dumps(number))
 
 
-_decode = json.JSONDecoder(parse_constant=_marked).decode
-decode_with_care = json.JSONDecoder(parse_constant=_marked, parse_float=_float).decode
+# `parse_float` is needed too, since a number such as 1e999 overflows to infinity.
+_decoder = functools.partial(json.JSONDecoder, parse_constant=_marked, parse_float=_float)
+decode = _decoder().decode
 
 
-class Document:
-    """Its limits are checked on the text, at a fraction of the cost of visiting each value."""
+class Document(JsonText):
+    """The JSON of `source`, or `text` in its place. Making one checks the limits on nesting."""
 
     def __init__(self, source: InputFile, text: str | None = None) -> None:
+        super().__init__(source.content if text is None else text, source.path, MOST_LEVELS)
         self._source = source
-        self._json = JsonText(source.content if text is None else text, source.path, MOST_LEVELS)
-        self.text, self.unclosed = self._json.text, self._json.outline.unclosed
 
-    def parse(self) -> Any:
-        # As 1e999 does.
-        may_overflow = any(
-            b"e000" in (numerals := piece.translate(_NUMERALS)) or _MOST_DIGITS in numerals
-            for piece in pieces(self.text, overlap=len(_MOST_DIGITS))
+    def value(self, *, report_repeats: bool = False) -> Any:
+        """With `report_repeats`, a name given twice in one object is reported. Only the last is kept."""
+        return self.parse(
+            _decoder(object_pairs_hook=self._reporting_dict).decode if report_repeats else decode
         )
-        return self._json.parse(decode_with_care if may_overflow else _decode)
 
-    def report_repeats(self, objects: int) -> None:
-        """A parser keeps only the last of a repeated name. `objects` is how many are known to have stayed."""
-
-        def count(pairs: list[tuple[str, Any]]) -> None:
-            if len(dict(pairs)) < len(pairs):
-                names = collections.Counter(name for name, _ in pairs)
-                repeated.extend(name for name in names if names[name] > 1)
-
-        repeated: list[str] = []
-        if self._json.outline.objects > objects:
-            json.loads(self.text, object_pairs_hook=count, parse_float=str)
-        for name in repeated:
-            cause = "is given more than once, and only the last counts. Remove the others"
-            self._source.report(self._source.fault(json.dumps(name[:200]), cause, LeftOut))
+    def _reporting_dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            for name, count in collections.Counter(name for name, _ in pairs).items():
+                if count > 1:
+                    cause = "is given more than once, and only the last counts. Remove the others"
+                    self._source.report(self._source.fault(json.dumps(name[:200]), cause, LeftOut))
+        return fields
 
 
 def dumps(value: Any, **style: Any) -> str:

@@ -43,8 +43,7 @@ def is_named_so(name: str) -> bool:
 
 
 def read(source: InputFile) -> Iterator[Record]:
-    document = Document(source)
-    if type(top := document.parse()) is not dict:
+    if type(top := Document(source).value(report_repeats=True)) is not dict:
         raise source.fault("the top level", "it must map token counts to configs. Restore the file")
     name, build = source.name, source.build
     device, fields = _meaning(name)
@@ -67,7 +66,6 @@ def read(source: InputFile) -> Iterator[Record]:
             source.report(source.fault(f'"{key}"', f"{cause}. Correct it"))
         elif counts.setdefault(int(key), config) is not config:
             source.report(source.fault(f'"{key}"', "repeats a token count. Remove one of them"))
-    document.report_repeats(1 + len(counts))
     own["parameters"] = list(next(iter(counts.values()), ()))
     notes, new = {_OWN: own}, tuple.__new__
     decisions = [

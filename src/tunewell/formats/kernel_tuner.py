@@ -44,8 +44,7 @@ def detect(source: InputFile) -> bool:
 
 
 def read(source: InputFile) -> Iterator[Record]:
-    document = _closed(source)
-    header = document.parse()
+    header = _closed(source).value(report_repeats=True)
     try:
         cache, names = header.pop("cache", None), header.get("tune_params_keys")
         if type(cache) is not dict:
@@ -55,7 +54,6 @@ def read(source: InputFile) -> Iterator[Record]:
         kernel, device = (text_of(name, header.pop(name, "")) for name in ("kernel_name", "device_name"))
     except Invalid as cause:
         raise source.fault("the top level", f"{cause}. Correct or restore the file") from None
-    document.report_repeats(2 + ("tune_params" in header) + len(cache))
     problem = {"problem_size": header.pop("problem_size")} if "problem_size" in header else {}
     objective, spelling = _objective(header), ",".join(["%s"] * len(names))
     measurements, new = [], tuple.__new__
@@ -98,7 +96,7 @@ def _closed(source: InputFile) -> Document:
     if torn.startswith('"') and whole.rstrip().endswith(("},", "{")):
         mended = Document(source, whole.rstrip().removesuffix(",") + "}}")
         try:
-            is_cache = "cache" in mended.parse()
+            is_cache = "cache" in mended.value()
         except FormatError:
             is_cache = False
         if is_cache:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tunewell.core.records import Build, Problem, StoredDecision, canonical, digest
 from tunewell.formats.compression import uncompressed
-from tunewell.formats.documents import MOST_LEVELS, Document, decode_with_care, dumps
+from tunewell.formats.documents import MOST_LEVELS, Document, decode, dumps
 from tunewell.formats.export import POSITION, Export, Files, note
 from tunewell.formats.input_file import InputFile
 from tunewell.store.codec import MOST_DEPTH, NO_BUILD, Invalid, Record, require_plain, shown, text_of
@@ -92,7 +92,7 @@ def read(source: InputFile) -> Iterator[Record]:
 
 
 def _lists(source: InputFile) -> Iterator[_Section]:
-    top = Document(source).parse()
+    top = Document(source).value()
     if not any(map(_is_section, top[:10])):
         yield "[{}]", None, top
         return
@@ -144,7 +144,7 @@ def _tables(source: InputFile) -> Iterator[_Section]:
 
 def _cell(text: Any) -> Any:
     try:
-        value = loads(text, decode_with_care)
+        value = loads(text, decode)
     except Invalid as cause:
         raise Invalid(f"a cell {cause}") from None
     except (ValueError, TypeError, AttributeError):

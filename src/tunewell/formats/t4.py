@@ -48,7 +48,7 @@ def detect(source: InputFile) -> bool:
 
 
 def read(source: InputFile) -> Iterator[Record]:
-    header = Document(source).parse()
+    header = Document(source).value()
     version = re.match(r"[0-9]{1,9}(?=\.)", str(header.get("schema_version")))
     if version and int(version[0]) > 1:
         cause = f"is version {version[0]} of T4, and this release reads version 1. Upgrade tunewell"

@@ -26,7 +26,7 @@ def is_named_so(name: str) -> bool:
 
 
 def read(source: InputFile) -> Iterator[Record]:
-    top = Document(source).parse()
+    top = Document(source).value()
     if (
         type(top) is not dict
         or type(top.get("key")) is not list

@@ -23,29 +23,28 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PIECE_LETTERS = 1 << 16
 
 
-class Nesting:
-    """The brackets outside the strings of a text, given as `pieces`. Raises `Invalid` past a limit."""
+def check_nesting(text: Iterable[bytes], levels: int | None = None) -> int:
+    """Raises `Invalid` if the `pieces` of a text are too deep or too dense, or counts unclosed brackets.
 
-    def __init__(self, text: Iterable[bytes], levels: int | None = None) -> None:
-        most = levels or _MOST_LEVELS_PARSED
-        self.objects = self.unclosed = containers = letters = 0
-        for length, brackets in _brackets(text):
-            rest = brackets.translate(_BRACKETS)
-            opened = rest.count(b"[")
-            if _is_deeper(b"[" * self.unclosed + rest, most):
-                raise TooDeep(levels or MOST_DEPTH)
-            self.objects += brackets.count(b"{")
-            self.unclosed = max(0, self.unclosed + opened - rest.count(b"]"))
-            containers, letters = containers + opened, letters + length
-        if containers > max(_ALWAYS_ALLOWED_CONTAINERS, letters // _LEAST_LETTERS_EACH):
-            raise Invalid(
-                f"holds too many lists and objects: the limit is one for each {_LEAST_LETTERS_EACH} letters"
-            )
+    `json` cannot do this: it has no hook for a list, and needs the whole text in memory.
+    """
+    unclosed = containers = letters = 0
+    for length, brackets in _brackets(text):
+        opened = brackets.count(b"[")
+        if _is_deeper(b"[" * unclosed + brackets, levels or _MOST_LEVELS_PARSED):
+            raise TooDeep(levels or MOST_DEPTH)
+        unclosed = max(0, unclosed + opened - brackets.count(b"]"))
+        containers, letters = containers + opened, letters + length
+    if containers > max(_ALWAYS_ALLOWED_CONTAINERS, letters // _LEAST_LETTERS_EACH):
+        raise Invalid(
+            f"holds too many lists and objects: the limit is one for each {_LEAST_LETTERS_EACH} letters"
+        )
+    return unclosed
 
 
-def outline_of_file(text: Iterable[bytes], place: object, levels: int | None = None) -> Nesting:
+def check_nesting_of_file(text: Iterable[bytes], place: object, levels: int | None = None) -> int:
     try:
-        return Nesting(text, levels)
+        return check_nesting(text, levels)
     except Invalid as cause:
         raise FormatError(f"{place}: {cause}. Correct or restore the file.") from None
 
@@ -57,7 +56,7 @@ def starts_as_json(head: str) -> bool:
 def loads(text: str, decode: Callable[[str], Any] = json.loads) -> Any:
     """As `json.loads`, for a part of a file. Past a limit it raises `Invalid`, which is a `ValueError`."""
     if text.count("[") + text.count("{") > _MOST_LEVELS_PARSED:
-        Nesting(pieces(text))
+        check_nesting(pieces(text))
     return decode(text)
 
 
@@ -70,7 +69,7 @@ class JsonText:
             self.text = content if isinstance(content, str) else content.decode(sole_encoding(content, place))
         except UnicodeDecodeError as error:
             raise FormatError(f"{place}: byte {error.start}: is not text. Save the file as UTF-8.") from None
-        self.outline = outline_of_file(pieces(self.text), place, levels)
+        self.unclosed = check_nesting_of_file(pieces(self.text), place, levels)
 
     def parse(self, decode: Callable[[str], Any] = json.loads) -> Any:
         try:
@@ -82,21 +81,21 @@ class JsonText:
         raise FormatError(f"{self._place}: {cause}.")
 
 
-def pieces(text: str, overlap: int = 0) -> Iterator[bytes]:
+def pieces(text: str) -> Iterator[bytes]:
     """The ASCII of `text`, in parts small enough to stay in the processor's cache."""
     for start in range(0, len(text), _PIECE_LETTERS):
-        yield text[start : start + _PIECE_LETTERS + overlap].encode("ascii", "replace")
+        yield text[start : start + _PIECE_LETTERS].encode("ascii", "replace")
 
 
 def _brackets(text: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """The length of each piece, and its brackets that are outside strings."""
+    """The length of each piece, and its brackets outside strings, with braces turned into square ones."""
     quotes, open_escape = 0, b""
     for piece in text:
         unescaped = open_escape + piece
         if b"\\" in unescaped:
             unescaped = unescaped.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if unescaped.endswith(b"\\") else b""
-        parts = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        parts = unescaped.translate(_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         yield len(piece), b"".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
 

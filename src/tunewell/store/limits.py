@@ -35,7 +35,7 @@ def screen(pieces: Iterator[bytes], place: object) -> None:
     pieces, head = itertools.chain([first], pieces), first[:_HEAD_BYTES]
     if json_text.starts_as_json(start := decoded(head)):
         parts = codecs.iterdecode(pieces, encoding_of(head), "replace")
-        json_text.outline_of_file(itertools.chain.from_iterable(map(json_text.pieces, parts)), place)
+        json_text.check_nesting_of_file(itertools.chain.from_iterable(map(json_text.pieces, parts)), place)
     elif "\0" not in start:
         require_short_lines(pieces, place)
 
