@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunewell.core.device import cpu_features
-from tunewell.core.errors import Error, FormatError, NewerFormat, warn_once
+from tunewell.core.errors import Error, FormatError, refuse_newer, warn_once
 from tunewell.core.records import Measurement, Problem, StoredDecision, canonical
 from tunewell.formats.compression import ALWAYS_ALLOWED_BYTES, MOST_EXPANSION
 from tunewell.selector import LARGEST_SELECTOR
@@ -110,17 +110,9 @@ class Bundle(Database):
             data = self._read(archive, MANIFEST)
         try:
             manifest = JsonText(data, f"{self.path}: {MANIFEST}").parse()
-            if (
-                manifest["format"] != FORMAT
-                or type(manifest["version"]) is not int
-                or manifest["version"] < 1
-            ):
+            if manifest["format"] != FORMAT or type(version := manifest["version"]) is not int or version < 1:
                 raise ValueError("its format or version is wrong")
-            if manifest["version"] > VERSION:
-                raise NewerFormat(
-                    f"{self.path}: is a bundle of version {manifest['version']}, and this release reads up "
-                    f"to {VERSION}. Upgrade tunewell."
-                )
+            refuse_newer(self.path, "the bundle format", version, VERSION)
             texts = [*manifest["sha256"].values(), *manifest["selectors"]]
             texts += [
                 text

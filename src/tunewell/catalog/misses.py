@@ -12,7 +12,7 @@ from tunewell.catalog.home import Home
 from tunewell.catalog.logs import MARK, marked_entries
 from tunewell.catalog.open import is_folder_database
 from tunewell.core.device import current_key
-from tunewell.core.errors import FormatError, NewerFormat, warn_once
+from tunewell.core.errors import FormatError, NewerFormat, refuse_newer, warn_once
 from tunewell.core.files import write_whole
 from tunewell.core.records import Problem, canonical
 from tunewell.store.codec import Report, TooDeep, refuse, require_plain
@@ -95,11 +95,7 @@ def _in_file(path: Path, report: Report) -> Iterator[Miss]:
 def _miss(fields: dict[str, Any], place: str) -> Miss:
     # Some log pipelines keep every number as a float.
     fields |= {name: int(each) for name, each in fields.items() if type(each) is float and each.is_integer()}
-    if type(version := fields[MARK]) is int and version > VERSION:
-        raise NewerFormat(
-            f"{place}: this miss is of version {version}, and this release reads up to {VERSION}. Upgrade "
-            "tunewell."
-        )
+    refuse_newer(place, "the format for misses", fields[MARK], VERSION)
     kinds = Miss(str, str, dict, dict, str, str, dict, int)  # type: ignore[arg-type]
     for name, kind in kinds._asdict().items():
         if type(fields.get(name)) is not kind:

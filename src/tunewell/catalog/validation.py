@@ -12,9 +12,10 @@ from tunewell.catalog.stream import is_foreign_folder, read_all
 from tunewell.catalog.view import selected
 from tunewell.core.errors import FormatError, NewerFormat
 from tunewell.core.files import bundle_refusal
-from tunewell.core.records import Measurement, StoredDecision, describe
+from tunewell.core.records import Measurement, describe
 from tunewell.formats.folders import require_members
 from tunewell.formats.registry import UnknownFormat
+from tunewell.store.codec import by_kind
 from tunewell.store.sqlite_reader import SqliteDatabase
 
 MOST_FAULTS = 1000
@@ -62,9 +63,7 @@ def validate_database(path: Path, kernel: str | None = None, device: str | None 
 
 
 def _without_binary(bundle: Bundle, kernel: str | None, device: str | None) -> list[str]:
-    decisions = [
-        each for each in selected(bundle.decisions(), kernel, device) if isinstance(each, StoredDecision)
-    ]
+    decisions, _ = by_kind(selected(bundle.decisions(), kernel, device))
     return [
         f"{each.kernel}({describe(each.problem)}) on {each.device} has no binary, so it needs a compiler."
         for each in choose(decisions, (), bundle.binaries()).without_binary

@@ -22,8 +22,9 @@ from tunewell.cli.inputs import MOST_LISTED, InputDatabases, counted_as
 from tunewell.core.errors import Error
 from tunewell.core.files import bundle_refusal, write_whole
 from tunewell.core.options import current_options
-from tunewell.core.records import Measurement, StoredDecision, describe, is_check
+from tunewell.core.records import describe, is_check
 from tunewell.selector import model_file
+from tunewell.store.codec import by_kind
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.compiler import find_compiler
 
@@ -56,8 +57,8 @@ def bundle(
     path, options = database or default_database(), current_options()
     _require_replaceable(output)
     inputs = InputDatabases([path], kernel, device)
-    records = list(inputs.records(path))
-    if not (decisions := [each for each in records if isinstance(each, StoredDecision)]):
+    decisions, measurements = by_kind(inputs.records(path))
+    if not decisions:
         raise Error(
             f"{path} has no decisions to bundle. Tune something first, or check --kernel and --device."
         )
@@ -73,7 +74,6 @@ def bundle(
     at_hand = list(
         itertools.chain(*(each.binaries() for each in bundles), *(each.binaries for each in homes))
     )
-    measurements = [each for each in records if isinstance(each, Measurement)]
     decisions = with_evidence(decisions, measurements)
     contents = choose(decisions, (each for each in measurements if not is_check(each)), at_hand)
     support = list(_support(at_hand, Home(options.home))) if contents.binaries else []

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunewell.core.options import current_options
 from tunewell.core.records import StoredDecision, canonical, describe, duration
+from tunewell.store.identity import natural_order
 
 
 def as_object(decision: StoredDecision) -> dict[str, Any]:
@@ -49,18 +50,8 @@ def _build(decision: StoredDecision) -> str:
 
 
 def by_problem(decision: StoredDecision) -> tuple[Any, ...]:
-    """Sizes in the order of their values, so that 64 comes before 1024."""
-    problem = [
-        (
-            name,
-            [
-                (item, "") if type(item) in (int, float) else (0, canonical(item))
-                for item in (value if type(value) is list else [value])
-            ],
-        )
-        for name, value in sorted(decision.problem.items())
-    ]
-    return decision.kernel, decision.device, problem, decision.taken, decision.build, decision.space
+    """A sort key by which 64 comes before 1024, and one problem's decisions in the order they were made."""
+    return *decision[:2], natural_order(decision.problem), decision.taken, decision.build, decision.space
 
 
 def _roofline(decision: StoredDecision) -> tuple[float, str] | None:

@@ -1,7 +1,7 @@
 """`tunewell merge`."""
 
-import enum
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -13,16 +13,11 @@ from tunewell.cli.common import DeviceOption, KernelOption, tell
 from tunewell.cli.inputs import MOST_LISTED, InputDatabases, ToOption, ValidatorOption, counted_as
 from tunewell.core.records import NO_PROBLEM
 from tunewell.formats.tunableop import differing_validators
+from tunewell.store.codec import Record
 from tunewell.store.identity import record_order
 from tunewell.store.memory import without_collection
+from tunewell.store.merge import OnConflict
 from tunewell.store.merge import merge as merge_records
-
-
-class OnConflict(enum.StrEnum):
-    fastest = "fastest"
-    error = "error"
-    first = "first"
-    last = "last"
 
 
 def merge(
@@ -56,7 +51,7 @@ def merge(
     output = OutputDatabase(target, to, sources, like_inputs=True)
     with without_collection():
         inputs = InputDatabases(sources, kernel, device, legacy_device, validators)
-        merged = merge_records(((str(path), inputs.records(path)) for path in sources), on_conflict.value)
+        merged = merge_records(((str(path), inputs.records(path)) for path in sources), on_conflict)
         for conflict in merged.conflicts[:MOST_LISTED]:
             tell(f"conflict: {conflict}")
         if len(merged.conflicts) > MOST_LISTED:
@@ -69,13 +64,8 @@ def merge(
             raise typer.Exit(1)
         if output.format != "tunableop" and (differences := differing_validators(merged.decisions)):
             tell(f"warning: results under different validators are kept apart, as builds: {differences}.")
+        records: Iterable[Record] = itertools.chain(merged.measured.measurements(), merged.decisions)
         if decisions_only:
-            inputs.write(
-                output,
-                sorted(
-                    with_evidence(merged.decisions, merged.measured.measurements(problem=NO_PROBLEM)),
-                    key=record_order(),
-                ),
-            )
-        else:
-            inputs.write(output, itertools.chain(merged.measured.measurements(), merged.decisions))
+            checks = merged.measured.measurements(problem=NO_PROBLEM)
+            records = sorted(with_evidence(merged.decisions, checks), key=record_order())
+        inputs.write(output, records)

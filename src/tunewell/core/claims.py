@@ -2,6 +2,9 @@
 
 A claim only saves work: nothing is wrong if two processes hold one. A holder shows that it lives by
 touching a file, since a pid or a host name proves nothing and file locks fail on some mounts.
+
+The `filelock` package has such a lease too. But from Python 3.12 its audit hook slows the whole process,
+and makes `os.fork` raise when two threads fork at once.
 """
 
 from __future__ import annotations
@@ -77,6 +80,15 @@ class Pulse:
         return time.monotonic() - self._since > SILENCE_SECONDS
 
 
+def polls(deadline: float, pause: float, longest_pause: float) -> Iterator[None]:
+    """Yields at once, and then after ever longer pauses until `deadline`, a time of `time.monotonic`."""
+    yield
+    while time.monotonic() <= deadline:
+        time.sleep(pause * (0.5 + os.urandom(1)[0] / 255))  # The jitter keeps waiters out of step.
+        pause = min(1.5 * pause, longest_pause)
+        yield
+
+
 @contextlib.contextmanager
 def claim(path: Path, patience: float) -> Iterator[None]:
     """Hold the claim at `path`, after waiting up to `patience` seconds for a living holder."""
@@ -93,31 +105,19 @@ def claim(path: Path, patience: float) -> Iterator[None]:
 
 
 def _take(path: Path, deadline: float) -> bool:
-    pulse, pause = Pulse(), 0.002
-    while True:
-        try:
+    """Whether the claim's file was made. That of a silent holder is deleted first."""
+    pulse = Pulse()
+    with contextlib.suppress(OSError):
+        for _ in polls(deadline, 0.002, 0.1):
             make_folder(path.parent)
-        except OSError:
-            return False
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
-            return True
-        except FileExistsError:
-            pass
-        except OSError:
-            return False
-        try:
-            status = os.lstat(path)
-            if pulse.stopped(status) or time.time() - status.st_mtime > SILENCE_SECONDS:
-                os.unlink(path)
-        except FileNotFoundError:
-            pass
-        except OSError:
-            return False
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(1.5 * pause, 0.1)
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+                return True
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(path)
+                if pulse.stopped(status) or time.time() - status.st_mtime > SILENCE_SECONDS:
+                    os.unlink(path)
+    return False
 
 
 def _give_up(path: Path, holder: int) -> None:

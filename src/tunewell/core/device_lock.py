@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tunewell.core.claims import Pulse, heartbeat
+from tunewell.core.claims import Pulse, heartbeat, polls
 from tunewell.core.device import usable_cpus
 from tunewell.core.records import digest
 from tunewell.core.state import in_forked_child
@@ -153,16 +153,18 @@ class _Cores:
             self._set(fcntl.LOCK_UN, _QUEUE)
 
     def _wait(self, mode: int, base: int, deadline: float) -> bool:
-        pulse, pause = Pulse(), 0.0005
-        while not self._set(mode, base):
-            assert self._file is not None
-            if self._holder_is_stopped or pulse.stopped(os.fstat(self._file)) or time.monotonic() > deadline:
-                return False
-            time.sleep(pause)
-            pause = min(1.5 * pause, 0.02)
-        with contextlib.suppress(OSError, TypeError):
-            os.utime(self._file)  # type: ignore[arg-type]  # Short holds, one after another, are life too.
-        return True
+        """Locks the bytes from `base` on. False if time runs out, or their holder shows no sign of life."""
+        if self._file is None:
+            return True
+        pulse = Pulse()
+        for _ in polls(deadline, 0.0005, 0.02):
+            if self._set(mode, base):
+                with contextlib.suppress(OSError):
+                    os.utime(self._file)  # A hold may be too short for a heartbeat, so it starts with one.
+                return True
+            if self._holder_is_stopped or pulse.stopped(os.fstat(self._file)):
+                break
+        return False
 
     def _set(self, mode: int, base: int) -> bool:
         """False only if another process is in the way."""

@@ -64,6 +64,15 @@ class NewerFormat(FormatError):
     """A later release wrote this file, so it is neither read nor replaced."""
 
 
+def refuse_newer(place: object, what: str, version: object, latest: int) -> None:
+    """Raises `NewerFormat` for a `version` above `latest`. One that is no number is left to the caller."""
+    if type(version) is int and version > latest:
+        raise NewerFormat(
+            f"{place}: is version {version} of {what}, and this release reads up to {latest}. "
+            "Upgrade tunewell."
+        )
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest of `choices`, or else lists them."""
     import difflib

@@ -11,13 +11,15 @@ import hashlib
 import json
 import os
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tunewell.core.errors import FormatError, NewerFormat, warn_once
+from tunewell.core.errors import FormatError, refuse_newer, warn_once
 
 # Marks a file that is still being written. One that is left over is safe to delete.
 PARTIAL_SUFFIX = ".partial"
+_ATTEMPTS = 12
 
 _USUAL_SCRATCH_ROOTS = ("/tmp", "/var/tmp", "/dev/shm")
 
@@ -42,6 +44,14 @@ def delete(path: str | Path) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE):
             raise
+
+
+def attempts() -> Iterator[bool]:
+    """For an operation that a network mount may fail for a moment. Yields whether this try is the last."""
+    for attempt in range(_ATTEMPTS + 1):
+        yield attempt == _ATTEMPTS
+        if attempt > 2:
+            time.sleep(0.001 * attempt)
 
 
 def make_folder(folder: Path, mode: int = 0o777) -> None:
@@ -120,11 +130,7 @@ def unseal(kind: str, version: int, data: bytes, place: str | Path) -> bytes:
         found = header["version"] if header["format"] == kind else None
     except (ValueError, TypeError, KeyError, RecursionError):
         found = None
-    if type(found) is int and found > version:
-        raise NewerFormat(
-            f"{place}: is version {found} of {kind}, and this release reads up to {version}. Upgrade "
-            "tunewell."
-        )
+    refuse_newer(place, kind, found, version)
     if found != version:
         raise FormatError(f"{place}: line 1 is not the header of a {kind} file. Delete or restore the file.")
     if data != seal(kind, version, body):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tunewell.core.errors import Error
-from tunewell.core.records import Measurement, StoredDecision, describe, is_check
-from tunewell.store.codec import NO_BUILD, Invalid, Record
+from tunewell.core.records import StoredDecision, describe, is_check
+from tunewell.store.codec import NO_BUILD, Invalid, Record, by_kind
 from tunewell.store.identity import record_order, sorted_text
 
 # The note that gives a record's place in its file, since no store keeps an order.
@@ -26,11 +26,9 @@ class Export:
 
     def __init__(self, name: str, records: Iterable[Record], path: Path, *, is_folder: bool = False) -> None:
         self.name, self.path, self.is_folder = name, path, is_folder
-        self.decisions: list[StoredDecision] = []
-        self.measurements: list[Measurement] = []
+        # No other tool has a place for the outcome of a check.
+        self.decisions, self.measurements = by_kind(itertools.filterfalse(is_check, records))
         self.losses: list[str] = []
-        for each in itertools.filterfalse(is_check, records):  # No other tool has a place for those.
-            (self.measurements if isinstance(each, Measurement) else self.decisions).append(each)  # type: ignore[arg-type]
 
     def say(self, loss: str) -> None:
         if (message := f"{self.path}: {loss}.") not in self.losses:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Measurement, StoredDecision
 from tunewell.formats import (
     fused_moe,
     kernel_tuner,
@@ -23,7 +22,7 @@ from tunewell.formats import (
 from tunewell.formats.export import Export, Files
 from tunewell.formats.input_file import InputFile
 from tunewell.store import json_file
-from tunewell.store.codec import Record, Report
+from tunewell.store.codec import Record, Report, by_kind
 from tunewell.store.json_text import JsonText, starts_as_json
 from tunewell.store.memory import MemoryStore, RecordList, without_collection
 from tunewell.store.protocol import Database
@@ -46,12 +45,6 @@ class Format(NamedTuple):
         return self.write is None
 
 
-def _write_json(records: Iterable[Record], file: IO[bytes]) -> None:
-    held = list(records)
-    decisions = [each for each in held if isinstance(each, StoredDecision)]
-    file.write(json_file.encode_database(decisions, [each for each in held if isinstance(each, Measurement)]))
-
-
 _OURS = re.compile(r'\s*\{\s*"(?:decisions|measurements)"\s*:')
 _OUR_MARK = re.compile(r'"format"\s*:\s*"tunewell"')
 _JSON = Format(
@@ -61,7 +54,7 @@ _JSON = Format(
         _OURS.match(source.head) or (source.is_object_with("tunewell") and _OUR_MARK.search(source.head))
     ),
     lambda source: json_file.read_records(source.content, source.path, source.report),
-    _write_json,
+    lambda records, file: file.writelines([json_file.encode_database(*by_kind(records))]),
 )
 # The first that detects a file reads it. Ours come first, since their notes may quote any other.
 FORMATS = (

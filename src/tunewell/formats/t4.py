@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tunewell.core.errors import NewerFormat
+from tunewell.core.errors import refuse_newer
 from tunewell.core.records import NOTHING, Measurement
 from tunewell.formats.dates import stamp_of, taken_at
 from tunewell.formats.documents import Document, dumps
@@ -50,9 +50,7 @@ def detect(source: InputFile) -> bool:
 def read(source: InputFile) -> Iterator[Record]:
     header = Document(source).value()
     version = re.match(r"[0-9]{1,9}(?=\.)", str(header.get("schema_version")))
-    if version and int(version[0]) > 1:
-        cause = f"is version {version[0]} of T4, and this release reads version 1. Upgrade tunewell"
-        raise source.fault("schema_version", cause, NewerFormat)
+    refuse_newer(f"{source.path}: schema_version", "T4", version and int(version[0]), 1)
     try:
         if type(results := header.pop("results", None)) is not list:
             raise Invalid(f"results must be a list, not {shown(results)}")

@@ -5,34 +5,24 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from tunewell.core.records import (
-    NOTHING,
-    STATUSES,
-    Build,
-    Config,
-    Measurement,
-    StoredDecision,
-    canonical,
-    describe,
-)
+from tunewell.core.records import NOTHING, Build, Config, Measurement, StoredDecision, canonical, describe
 from tunewell.formats.cells import read_text
 from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.formats.sheet import Sheet, find_header, folded
 from tunewell.formats.table_columns import BUILD_COLUMNS, Columns, header_score, is_recased
 from tunewell.formats.table_dates import Dates
 from tunewell.store.codec import NO_BUILD, Invalid, Record, decision_of, spread_of, status_of, text_of
-from tunewell.store.identity import natural_order
+from tunewell.store.identity import MOST_MEMO_KEYS, Memo, natural_order
 from tunewell.store.json_text import loads
 
-_MOST_REMEMBERED = 100_000
 _NO_TIME = frozenset({"", "-", "na", "n/a", "#n/a", "none", "null", "\u2013", "\u2014"})
 _NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.IGNORECASE)
 _SUMMARIES = frozenset({"Total", "TOTAL", "Grand Total", "Average", "Mean"})
 _SIGNS = ("time", "config", "problem", "device", "kernel", "status", "decision")
-_STATUSES = {status: status for status in STATUSES}
 
 
 def detect(source: InputFile) -> bool:
@@ -92,8 +82,10 @@ class _Group:
     """The cells of one group of columns as a dict, which rows with the same cells share."""
 
     def __init__(self, sheet: Sheet, columns: dict[str, int], *, lasting: bool = False) -> None:
-        self._sheet, self._lasting = sheet, lasting
-        self._columns = [(name, at, {}) for name, at in columns.items()]  # type: ignore[var-annotated]
+        self._lasting = lasting
+        self._columns = [
+            (name, at, Memo(partial(_cell, sheet, at), bounded=True)) for name, at in columns.items()
+        ]
         at = list(columns.values())
         self._cells = (
             itemgetter(*at) if len(at) > 1 else itemgetter(slice(at[0], at[0] + 1) if at else slice(0))
@@ -107,28 +99,25 @@ class _Group:
             values, spelling = self._parse(row)
             if self._lasting:
                 values = self._known.setdefault(spelling, values)  # 2, 2.0 and " 2" are one problem.
-            elif len(self._known) > _MOST_REMEMBERED:
+            elif len(self._known) > MOST_MEMO_KEYS:
                 self._known.clear()
             self._known[key] = values
         return values
 
     def _parse(self, row: list[str]) -> tuple[dict[str, Any], str]:
+        """The values, and for a lasting group a key that all rows with equal values share."""
         values, spellings = {}, []
-        for name, at, known in self._columns:
-            cell = row[at]
-            if cell not in known:
-                if len(known) > _MOST_REMEMBERED:
-                    known.clear()
-                value = self._sheet.value(cell, at) if cell.strip() else _ABSENT
-                known[cell] = value, "" if value is _ABSENT else canonical(value)
-            value, spelling = known[cell]
+        for name, at, cells in self._columns:
+            value, spelling = cells[row[at]]
             spellings.append(spelling)
-            if value is not _ABSENT:
+            if spelling:
                 values[name] = value
         return values, "\1" + "\0".join(spellings) if self._lasting else ""
 
 
-_ABSENT = object()
+def _cell(sheet: Sheet, at: int, cell: str) -> tuple[Any, str]:
+    """A value and its canonical text. That is empty for an empty cell, which gives no value."""
+    return (value := sheet.value(cell, at), canonical(value)) if cell.strip() else (None, "")
 
 
 class _Reader:
@@ -140,9 +129,9 @@ class _Reader:
         self._arguments = _Group(sheet, groups["arguments"]) if groups["arguments"] else None
         self._notes = _Group(sheet, groups["notes"]) if groups["notes"] else None
         self._unnamed = [at for at in columns.unnamed if at]  # A first one is the index that pandas writes.
-        self._texts: dict[str, str] = {}
+        texts = self._texts = Memo(lambda cell: text_of("a cell", read_text(cell)), bounded=True)
         self._dates = Dates(source, sheet, columns)
-        self._builds: dict[tuple[str, ...], Build] = {}
+        self._builds = Memo(lambda cells: Build(*(texts[cell] for cell in cells)))
         self._decided: dict[object, tuple[int, StoredDecision]] = {}
         sheet.value_columns = [*groups["problem"].values(), *groups["config"].values()]
         sheet.time_columns = [self._fields[name] for name in ("time_ms", "spread_ms") if name in self._fields]
@@ -171,19 +160,18 @@ class _Reader:
             or self._unnamed
             or fields.keys() & {"spread_ms", "run", "taken", *BUILD_COLUMNS}
         )
+        statuses = Memo(lambda cell: status_of(folded(cell) or "ok"), bounded=True)
         kernel = device = ""
         build, rest = NO_BUILD, (None, NOTHING, "", "", NOTHING)
         for row in sheet.rows():
             try:
                 if kernel_at is not None:
-                    kernel = texts.get(row[kernel_at]) or self._text(row[kernel_at])
+                    kernel = texts[row[kernel_at]]
                 if device_at is not None:
-                    device = texts.get(row[device_at]) or self._text(row[device_at])
+                    device = texts[row[device_at]]
                 if not device and row[0] in _SUMMARIES and decision_at is None:
                     raise _Unusable("this row sums up the others, so it is left out. Remove it")
-                status = (
-                    "ok" if status_at is None else _STATUSES.get(row[status_at]) or _status(row[status_at])
-                )
+                status = "ok" if status_at is None else statuses[row[status_at]]
                 time_ms: float | None
                 try:
                     time_ms = float(row[time_at]) if quick_times else 0.0
@@ -207,13 +195,6 @@ class _Reader:
                 self._source.report(sheet.fault(cause))
             else:
                 yield each
-
-    def _text(self, cell: str) -> str:
-        if len(self._texts) > _MOST_REMEMBERED:
-            self._texts.clear()
-        if cell not in self._texts:
-            self._texts[cell] = text_of("a cell", read_text(cell))
-        return self._texts[cell]
 
     def _number(self, cell: str, name: str) -> float | None:
         text = cell.strip()
@@ -250,12 +231,10 @@ class _Reader:
             row[self._fields[name]] if name in self._fields else ""
             for name in ("spread_ms", "run", "taken", *BUILD_COLUMNS)
         ]
-        if (build := self._builds.get(tuple(digests))) is None:
-            build = self._builds[tuple(digests)] = Build(*map(self._text, digests))
-        return build, (
+        return self._builds[tuple(digests)], (
             spread_of(self._number(spread, "spread_ms")) if spread else None,
             (self._arguments and self._arguments.of(row)) or NOTHING,
-            self._text(run),
+            self._texts[run],
             self._dates.of(taken),
             (self._notes and self._notes.of(row)) or NOTHING,
         )
@@ -299,7 +278,3 @@ _MARK_FIELDS = frozenset({"space", "time_ms", "run", "taken", "notes", "measured
 
 class _Unusable(Invalid):
     """A row that can be read, but may not be kept."""
-
-
-def _status(cell: str) -> str:
-    return status_of(folded(cell) or "ok")

@@ -11,8 +11,8 @@ from tunewell.formats.input_file import InputFile, LeftOut
 from tunewell.formats.sheet import Sheet, folded
 from tunewell.formats.table_columns import Columns
 from tunewell.store.codec import Invalid, text_of
+from tunewell.store.identity import MOST_MEMO_KEYS
 
-_MOST_REMEMBERED = 100_000
 _LIKELY_NAMES = frozenset({"date", "datetime", "date_time", "timestamp"})
 
 
@@ -34,7 +34,7 @@ class Dates:
 
     def of(self, cell: str) -> str:
         if (taken := self._known.get(cell)) is None:
-            if len(self._known) > _MOST_REMEMBERED:
+            if len(self._known) > MOST_MEMO_KEYS:
                 self._known.clear()
             taken = self._known[cell] = self._read(cell.strip())
         return taken

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunewell.core.records import Config, Measurement, Problem, StoredDecision, is_check, latest
-from tunewell.store.codec import NO_BUILD, Record
+from tunewell.store.codec import NO_BUILD, Record, by_kind
 from tunewell.store.identity import PerObject, natural_order, quick_canonical
 
 NO_WINNER = -1
@@ -160,8 +160,7 @@ class Survey:
         return owned
 
     def _search(self, problem: int, records: list[Record]) -> Search:
-        trials = [each for each in records if type(each) is Measurement]
-        decisions = [each for each in records if type(each) is StoredDecision]
+        decisions, trials = by_kind(records)
         self.measurements += len(trials)
         self.decisions += len(decisions)
         decision = max(decisions, key=_taken) if decisions else None

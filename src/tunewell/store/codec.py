@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from tunewell.core.errors import Error, FormatError, did_you_mean
@@ -41,6 +41,13 @@ class TooDeep(Invalid):
 def refuse(fault: FormatError) -> None:
     """The `Report` of a reader that must have everything or nothing."""
     raise fault
+
+
+def by_kind(records: Iterable[Record]) -> tuple[list[StoredDecision], list[Measurement]]:
+    kinds: tuple[list[Any], list[Any]] = [], []
+    for each in records:
+        kinds[type(each) is Measurement].append(each)
+    return kinds
 
 
 def to_object(record: Record) -> dict[str, Any]:

@@ -12,13 +12,12 @@ import functools
 import json
 import os
 import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunewell.core.errors import FormatError, NewerFormat, warn_once
-from tunewell.core.files import delete, discard, seal, unseal, write_whole
+from tunewell.core.files import attempts, delete, discard, seal, unseal, write_whole
 from tunewell.core.records import Measurement, Problem, StoredDecision, canonical, digest
 from tunewell.store.codec import (
     AnyRecord,
@@ -46,7 +45,6 @@ SUFFIX = ".jsonl"
 _FORMATS = {DECISION: "tunewell-decision", MEASURED: "tunewell-measurements"}
 # What a network mount, or another process's clean-up, can cause for a moment.
 _PASSING = (errno.ENOENT, errno.ESTALE, errno.EBUSY)
-_ATTEMPTS = 12
 _FULL_BYTES = 1 << 16  # A file this large is not rewritten to take more, or a long search would be quadratic.
 _MOST_BYTES = 1 << 30
 
@@ -87,7 +85,7 @@ class FolderStore(Store):
         name, data = file_of([offered])
         path = f"{folder_of(self.path, offered)}/{name}"
         self._mark()
-        for attempt in range(_ATTEMPTS):
+        for _ in attempts():
             if _write(path, data, replace=False):
                 break
             try:
@@ -95,7 +93,6 @@ class FolderStore(Store):
             except OSError as error:
                 if error.errno not in _PASSING:
                     raise
-                _pause(attempt)
                 continue
             if standing and supersede:
                 _write(path, data, replace=True)
@@ -138,7 +135,7 @@ class FolderStore(Store):
     def _files(self, folder: str, prefix: str, most_bytes: int = _MOST_BYTES) -> dict[str, list[Any]]:
         """The records of each sound file."""
         found: dict[str, list[Any] | None] = {}
-        for attempt in range(_ATTEMPTS):
+        for _ in attempts():
             missed = False
             for name in _names(folder):
                 if name.startswith(prefix) and name.endswith(SUFFIX) and name not in found:
@@ -152,7 +149,6 @@ class FolderStore(Store):
                         missed = True
             if not missed:
                 break
-            _pause(attempt)
         return {name: records for name, records in found.items() if records}
 
     def _load(self, path: str, prefix: str) -> list[Any] | None:
@@ -243,7 +239,7 @@ def _records(data: bytes, prefix: str, path: str) -> list[Any]:
 
 
 def _names(folder: str) -> list[str]:
-    for attempt in range(_ATTEMPTS):
+    for _ in attempts():
         try:
             return sorted([name for name in os.listdir(folder) if name[0] != "."])
         except (FileNotFoundError, NotADirectoryError):
@@ -251,7 +247,6 @@ def _names(folder: str) -> list[str]:
         except OSError as error:
             if error.errno not in _PASSING:
                 raise
-            _pause(attempt)
     return []
 
 
@@ -269,15 +264,15 @@ def _read(path: str) -> bytes:
 
 
 def _write(path: str, data: bytes, *, replace: bool) -> bool:
-    for attempt in range(_ATTEMPTS):
+    for is_last in attempts():
         try:
-            return write_whole(Path(path), data, replace=replace)
+            written = write_whole(Path(path), data, replace=replace)
+            break
         except OSError as error:
             # EEXIST: a trim removed the folder between `mkdir` and its check that the folder is one.
-            if error.errno not in (*_PASSING, errno.EEXIST):
+            if is_last or error.errno not in (*_PASSING, errno.EEXIST):
                 raise
-            _pause(attempt)
-    return write_whole(Path(path), data, replace=replace)
+    return written
 
 
 def _write_measurements(folder: str, measurements: Sequence[Record], salt: str = "") -> str:
@@ -300,8 +295,3 @@ def _set_aside(path: str, damaged: bytes) -> None:
             if _read(aside) != damaged:  # Another process had just repaired it.
                 os.link(aside, path)
                 discard(aside)
-
-
-def _pause(attempt: int) -> None:
-    if attempt > 2:
-        time.sleep(0.001 * attempt)

@@ -11,6 +11,7 @@ from tunewell.store.codec import Record
 
 Result = TypeVar("Result")
 
+MOST_MEMO_KEYS = 100_000
 _MOST_REMEMBERED = 250_000
 
 # Unlike `canonical` it keeps 2.0 apart from 2, since other tools' opaque values must keep their types.
@@ -18,12 +19,17 @@ sorted_text = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=di
 
 
 class Memo(dict[Any, Result]):
-    """`function` of each key, worked out once. A hit costs no Python call."""
+    """`function` of each key, worked out once. A hit costs no Python call.
 
-    def __init__(self, function: Callable[[Any], Result]) -> None:
-        self._function = function
+    One that is `bounded` starts afresh when it is large, for keys that may all be different.
+    """
+
+    def __init__(self, function: Callable[[Any], Result], *, bounded: bool = False) -> None:
+        self._function, self._bounded = function, bounded
 
     def __missing__(self, key: Any) -> Result:
+        if self._bounded and len(self) > MOST_MEMO_KEYS:
+            self.clear()
         result = self[key] = self._function(key)
         return result
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tunewell.core.errors import Error, FormatError, NewerFormat, did_you_mean
+from tunewell.core.errors import Error, FormatError, did_you_mean, refuse_newer
 from tunewell.core.records import Measurement, StoredDecision, canonical, describe
 from tunewell.core.text import decoded
 from tunewell.store.codec import (
@@ -137,11 +137,7 @@ def _require_ours(document: Any, place: str | Path) -> None:
             "Name another file."
         )
     version = document.get("version")
-    if type(version) is int and version > VERSION:
-        raise NewerFormat(
-            f"{place}: is version {version} of the JSON database, "
-            f"and this release reads up to {VERSION}. Upgrade tunewell."
-        )
+    refuse_newer(place, "the JSON database", version, VERSION)
     if type(version) is not int or version != VERSION:
         raise FormatError(
             f'{place}: "version" must be {VERSION}, not {version!r:.40}. Correct or restore the file.'

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tunewell.core.records import HARMFUL, Measurement, StoredDecision, canonical, describe, is_check
 from tunewell.store.codec import NO_BUILD, Record, to_object
 from tunewell.store.identity import PerObject, natural_order, quick_canonical, sorted_text
 from tunewell.store.memory import MemoryStore
 
-Policy = Literal["fastest", "error", "first", "last"]
-
 NEAR_TIE = 1.01
+
+
+class OnConflict(enum.StrEnum):
+    fastest = "fastest"
+    error = "error"
+    first = "first"
+    last = "last"
 
 
 class Contender(NamedTuple):
@@ -43,7 +49,7 @@ class Merged(NamedTuple):
     conflicts: list[MergeConflict]
 
 
-def merge(inputs: Iterable[tuple[str, Iterable[Record]]], policy: Policy = "fastest") -> Merged:
+def merge(inputs: Iterable[tuple[str, Iterable[Record]]], policy: OnConflict = OnConflict.fastest) -> Merged:
     """Merge named streams of records. Only `first` and `last` depend on their order."""
     claims: defaultdict[object, list[Contender]] = defaultdict(list)
     text_of = PerObject(quick_canonical)

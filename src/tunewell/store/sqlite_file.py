@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunewell.core.errors import FormatError, NewerFormat
+from tunewell.core.errors import FormatError, refuse_newer
 from tunewell.store.guard import file_guard
 
 APPLICATION_ID = int.from_bytes(b"tune")
@@ -78,11 +78,7 @@ def version_of(connection: sqlite3.Connection, path: Path) -> int:
 
 
 def _require_known(version: int, path: Path) -> None:
-    if version > VERSION:
-        raise NewerFormat(
-            f"{path}: is version {version} of the SQLite database, and this release reads up to {VERSION}. "
-            "Upgrade tunewell."
-        )
+    refuse_newer(path, "the SQLite database", version, VERSION)
     if version < 1:
         raise FormatError(
             f"{path}: byte 60: there is no version {version} of the database. Restore the file."

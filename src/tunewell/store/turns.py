@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tunewell.core.claims import polls
 from tunewell.core.files import PARTIAL_SUFFIX, discard, make_folder, naming
 
 Result = TypeVar("Result")
@@ -78,8 +79,7 @@ def in_turn(path: Path, change: Callable[[Turn], Result], *, rewrites: bool = Tr
 def _wait_for(turn: Turn, deadline: float, longest_lease: float) -> None:
     folder = turn.ticket.parent
     first_seen: dict[str, float] = {}
-    pause = 0.001
-    while True:
+    for _ in polls(deadline, 0.001, 0.02):
         try:
             holders = os.listdir(folder)
         except OSError as error:
@@ -89,17 +89,14 @@ def _wait_for(turn: Turn, deadline: float, longest_lease: float) -> None:
         if not holders and _take(turn.ticket):
             return
         now = time.monotonic()
-        if now > deadline:
-            advice = f"Other writers kept the database busy. If none is running, delete {folder}"
-            raise TimeoutError(errno.ETIMEDOUT, advice, str(turn.path))
         for name in holders:
             # Timed by this process's own clock: another machine's may be far off.
             asked = name.partition("-")[0]
             lease = min(int(asked) / 1000, longest_lease) if asked.isdecimal() else _LEASE_SECONDS
             if now - first_seen.setdefault(name, now) > lease:
                 discard(folder / name)
-        time.sleep(pause * (0.5 + os.urandom(1)[0] / 255))
-        pause = min(2 * pause, 0.02)
+    advice = f"Other writers kept the database busy. If none is running, delete {folder}"
+    raise TimeoutError(errno.ETIMEDOUT, advice, str(turn.path))
 
 
 def _take(ticket: Path) -> bool:

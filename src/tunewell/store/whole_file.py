@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
+from tunewell.core.files import attempts
 from tunewell.core.records import Problem
 from tunewell.store.codec import AnyRecord
 from tunewell.store.limits import in_pieces, screen_if_large
@@ -23,7 +24,6 @@ MOST_BYTES = 1 << 30
 _MOST_PIPED_BYTES = 256 << 20  # A pipe does not say how long it is, so all up to its limit must be held.
 # A file's times are coarse, so one that was written this recently can change again and look the same.
 _UNSETTLED_SECONDS = 2.0
-_STALE_ATTEMPTS = 5
 
 Content = TypeVar("Content", bound=Database)
 
@@ -46,15 +46,14 @@ class WholeFile(Database, Generic[Content]):
         return self._content().select(kind, kernel, device, problem)
 
     def _content(self) -> Content:
-        for _ in range(_STALE_ATTEMPTS):
+        for is_last in attempts():
             try:
                 last = self._last = self._current(self._last)
                 break
             except OSError as error:
-                if error.errno != errno.ESTALE:  # On a network mount, the file was replaced in mid-read.
+                # On a network mount, ESTALE means that the file was replaced in mid-read.
+                if is_last or error.errno != errno.ESTALE:
                     raise
-        else:
-            last = self._last = self._current(self._last)
         if isinstance(last.outcome, FormatError):
             raise type(last.outcome)(*last.outcome.args)
         return last.outcome  # type: ignore[no-any-return]
