@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of, open_database, open_store
-from tunewell.core.claims import claim
 from tunewell.core.device import current_key, stored_keys
-from tunewell.core.device_lock import is_held
 from tunewell.core.errors import Error, FormatError, warn_once, warn_unwritable
 from tunewell.core.files import bundle_refusal, discard
 from tunewell.core.options import Options
@@ -177,6 +175,9 @@ class WritableLayer(Layer):
 
     def pending(self, key: str, patience: float) -> contextlib.AbstractContextManager[None]:
         """Marks a problem as being tuned, beside the store, which is what the processes that wait share."""
+        from tunewell.core.claims import claim
+        from tunewell.core.device_lock import is_held
+
         try:
             is_folder = isinstance(self._store(), FolderStore)
         except (Error, OSError):

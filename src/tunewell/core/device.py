@@ -5,7 +5,6 @@ A device is a model of processor, never one card's index, so equal cards share t
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import functools
 import itertools
@@ -20,8 +19,8 @@ from tunewell.core.state import once
 
 _GIB = 1 << 30
 _LONGEST_FIELD = 60
-# Drivers add and drop these from one release to the next.
-_DECORATION = re.compile(r"\((?:r|tm|c)\)|[®™©]|@ *[\d.]+ *ghz|\b\d+-core\b")
+# Drivers add and drop these from one release to the next. As a [class], the signs compile slowly.
+_DECORATION = re.compile(r"\((?:r|tm|c)\)|®|™|©|@ *[\d.]+ *ghz|\b\d+-core\b")
 _FILLER = frozenset({"nvidia", "amd", "intel", "corporation", "instinct", "cpu", "gpu", "processor"})
 # The sizes that cards are sold with, in GiB. A driver reports less, by what it and error correction keep
 # for themselves, and that varies between its releases. To change these would change stored keys.
@@ -45,7 +44,7 @@ class Device(NamedTuple):
         """One path segment, such as `cuda-h100_80gb_hbm3-sm_90-80GiB-132u`."""
         gib = int(self.memory + _GIB // 2) // _GIB
         # AMD's `gfx942:xnack+` and `gfx942:xnack-` run different code.
-        arch = re.sub(r"-(?=:|$)", " off", self.arch).replace("+", " on")
+        arch = f"{self.arch}:".replace("-:", " off:").replace("+", " on")
         fields = _field(_words(self.runtime)), model_name(self.name), _field(_words(arch))
         return current_key("-".join([*fields, f"{gib}GiB", f"{self.units}u"]))
 
@@ -69,14 +68,13 @@ def stored_keys(label: str) -> tuple[str, ...]:
 
 
 def _key_of_a_card(label: str) -> re.Match[str] | None:
-    match = re.fullmatch(_KEY, label)
-    return match if match and match[1] != "cpu" else None
+    return None if label.startswith("cpu-") else re.fullmatch(_KEY, label)
 
 
 def _sold_as(gib: int) -> int:
     if gib > _CARD_SIZES[-1]:
         return -(-gib // _LARGER_STEP) * _LARGER_STEP
-    return _CARD_SIZES[bisect.bisect_left(_CARD_SIZES, gib)]
+    return next(size for size in _CARD_SIZES if size >= gib)
 
 
 def _with_memory(key: re.Match[str], gib: int) -> str:

@@ -11,15 +11,17 @@ import itertools
 import math
 import numbers
 import operator
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Constraint, Expression, scope_of
 from tunewell.core.hints import Hint
 from tunewell.core.records import Config, canonical, plain
+
+if TYPE_CHECKING:
+    from random import Random
 
 Point = tuple[int, ...]
 ABSENT = -1  # The position of a parameter that this config does not have.
@@ -149,7 +151,7 @@ class Domain(ABC):
         """Every valid point, in the space's order. None if they are over `limit`, or slow to find."""
 
     @abstractmethod
-    def sample(self, count: int, rng: random.Random) -> list[Point]:
+    def sample(self, count: int, rng: Random) -> list[Point]:
         """Up to `count` different valid points, drawn at random."""
 
     @abstractmethod
@@ -189,6 +191,12 @@ class Domain(ABC):
         point = self.point(config)
         return point if point is not None and self.allows(point) else None
 
+    def _one_drawn(self) -> list[Point]:
+        """A valid point of a space too large to list, the same each time. Empty if none is found."""
+        from random import Random  # A stored call never gets here, and is spared the import.
+
+        return self.sample(1, Random(0))
+
 
 def domain_of(outline: Outline, context: Mapping[str, Any], read: set[str] | None = None) -> Domain:
     """The domain for `context`: arguments and `device`. `read` gains the names that constraints use."""
@@ -213,7 +221,7 @@ class Narrowed(Domain):
         passing = list(itertools.islice(filter(self._passes, points), int(min(limit, len(points))) + 1))
         return passing if len(passing) <= limit else None
 
-    def sample(self, count: int, rng: random.Random) -> list[Point]:
+    def sample(self, count: int, rng: Random) -> list[Point]:
         passing: list[Point] = []
         for drawn in 2 * count, max(_DRAWS_FOR_EACH * count, _DIVE_STEPS):
             passing = list(itertools.islice(filter(self._passes, self._whole.sample(drawn, rng)), count))
@@ -225,7 +233,7 @@ class Narrowed(Domain):
         if (point := self._whole.default()) is None or self._passes(point):
             return point
         listed = self._whole.listing(_WALK_STEPS // 20)
-        return next(filter(self._passes, listed or self.sample(1, random.Random(0))), None)
+        return next(filter(self._passes, listed or self._one_drawn()), None)
 
 
 class _Listed(Domain):
@@ -241,7 +249,7 @@ class _Listed(Domain):
     def listing(self, limit: float) -> list[Point] | None:
         return list(self._points) if len(self._points) <= limit else None
 
-    def sample(self, count: int, rng: random.Random) -> list[Point]:
+    def sample(self, count: int, rng: Random) -> list[Point]:
         return rng.sample(self._points, min(count, len(self._points)))
 
     def default(self) -> Point | None:
@@ -290,7 +298,7 @@ class _Grid(Domain):
             self._all = points
         return list(self._all) if len(self._all) <= limit else None
 
-    def sample(self, count: int, rng: random.Random) -> list[Point]:
+    def sample(self, count: int, rng: Random) -> list[Point]:
         found: dict[Point, None] = {}
         sizes = [len(values) for values in self._values]
         for _ in range(_DRAWS_FOR_EACH * count if self._all is None else 0):
@@ -312,7 +320,7 @@ class _Grid(Domain):
         if self._default is not None and (point := self.valid_point(self._default)) is not None:
             return point
         for point in self._walk(self._steps(0), None):
-            return point if point is not None else next(iter(self.sample(1, random.Random(0))), None)
+            return point if point is not None else next(iter(self._one_drawn()), None)
         return None
 
     def _steps(self, at_least: float) -> Iterator[int]:
@@ -320,7 +328,7 @@ class _Grid(Domain):
             return itertools.count()
         return iter(range(max(_WALK_STEPS, int(at_least))))
 
-    def _walk(self, steps: Iterator[int], rng: random.Random | None) -> Iterator[Point | None]:
+    def _walk(self, steps: Iterator[int], rng: Random | None) -> Iterator[Point | None]:
         """Valid points, depth first, shuffled by `rng`. A last None says that `steps` ran out."""
         if not self._meets(self._due[0]):
             return
@@ -346,7 +354,7 @@ class _Grid(Domain):
             else:
                 stack.pop()
 
-    def _positions(self, depth: int, rng: random.Random | None) -> Iterator[int]:
+    def _positions(self, depth: int, rng: Random | None) -> Iterator[int]:
         size = len(self._values[depth])
         if rng is None:
             return iter(range(size))
@@ -414,7 +422,7 @@ class Rivals(Domain):
             points += self._pooled(solver, own)
         return points
 
-    def sample(self, count: int, rng: random.Random) -> list[Point]:
+    def sample(self, count: int, rng: Random) -> list[Point]:
         # Solvers take turns, or one with few configs would hardly ever be drawn.
         drawn = [self._pooled(solver, domain.sample(count, rng)) for solver, domain in self._members.items()]
         rng.shuffle(drawn)

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunewell.core.claims import claim
-from tunewell.core.device_lock import is_held
 from tunewell.core.errors import BuildError, FormatError, NewerFormat, warn_once, warn_unwritable
 from tunewell.core.files import discard, exposure, is_world_writable, seal, unseal, write_whole
 
@@ -80,6 +78,9 @@ class BinaryCache:
 
     def build_once(self, key: str, build: Callable[[], Binary], still_true: Callable[[], bool]) -> Binary:
         """What `build` makes, or another process made meanwhile. It is kept if the key is `still_true`."""
+        from tunewell.core.claims import claim
+        from tunewell.core.device_lock import is_held
+
         if self._is_refused():
             return build()
         with claim(self._home / "pending" / key, 0 if is_held() else _BUILDER_PATIENCE):
