@@ -7,8 +7,7 @@ from tunewell.core.version import __version__
 TYPE_CHECKING = False  # Importing `typing` takes milliseconds, in which the command cannot yet catch Ctrl-C.
 if TYPE_CHECKING:
     from tunewell.backends.c.program import C
-    from tunewell.backends.cuda.source import CUDA
-    from tunewell.backends.hip.source import HIP
+    from tunewell.backends.cuda.source import CUDA, HIP
     from tunewell.backends.opencl.source import OpenCL
     from tunewell.backends.python import Python
     from tunewell.check.standard import Tolerance
@@ -54,8 +53,7 @@ __all__ = [
 # Names load on first use, so a program pays only for what it touches, and the worker starts without NumPy.
 _NAMES_BY_MODULE = {
     "backends.c.program": ("C",),
-    "backends.cuda.source": ("CUDA",),
-    "backends.hip.source": ("HIP",),
+    "backends.cuda.source": ("CUDA", "HIP"),
     "backends.opencl.source": ("OpenCL",),
     "backends.python": ("Python",),
     "core.state": ("stats",),

@@ -12,7 +12,6 @@ from fake_gpu.suite import SERVED
 from projects import ones
 
 import tunewell as tw
-from tunewell.backends.cuda.source import describe
 
 
 def tensor_over(torch, array):
@@ -96,7 +95,7 @@ class TestCuda(FakeSuite):
 
     def test_a_driver_that_is_older_than_the_compiler_is_named(self, gpu, monkeypatch, spent):
         monkeypatch.setenv("FAKE_GPU_DRIVER", "11080")
-        for attempt in describe, lambda: gpu.saxpy()(100, 1.0, ones(100), ones(100)):
+        for attempt in tw.CUDA("")._describe, lambda: gpu.saxpy()(100, 1.0, ones(100), ones(100)):
             with pytest.raises(
                 tw.Error, match=r"for CUDA 11\.8, and cannot load what NVRTC.*CUDA 11 toolkit"
             ):

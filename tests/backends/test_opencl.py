@@ -13,7 +13,6 @@ import pytest
 from projects import ones, statuses, wait_until
 
 import tunewell as tw
-from tunewell.backends.opencl.source import describe
 from tunewell.core import children
 from tunewell.measure import executors
 from tunewell.toolchain.binaries import BinaryCache, Shelf
@@ -375,7 +374,10 @@ def test_peaks_and_the_line_for_doctor(home):
     peaks = program.device_probes().run(Shelf(BinaryCache(home)))
     assert peaks["gflops"].keys() == {"float32", "float64"}
     assert all(0 < each < 1e6 for each in (*peaks["gflops"].values(), peaks["bandwidth"][-1]["gb_per_s"]))
-    assert describe().startswith(program.place().device.key) and "PoCL" in describe()
+    assert (
+        tw.OpenCL("")._describe().startswith(program.place().device.key)
+        and "PoCL" in tw.OpenCL("")._describe()
+    )
 
 
 @pytest.mark.parametrize("name", ["matmul", "convolution", "reduction"])

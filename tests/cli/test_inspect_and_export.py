@@ -84,7 +84,7 @@ def test_export_gives_a_gpu_winner_s_hints_and_launch_for_the_size_that_was_tune
 def test_a_config_is_compiled_once_however_often_it_is_inspected(source, monkeypatch):
     kernel = tw.Kernel("f", source, space=tw.Space({"B": [41, 42]}))
     first, other = kernel.inspect({"B": 41}), kernel.inspect({"B": 42})
-    monkeypatch.setattr("tunewell.toolchain.compile.compile_assembly", None)
+    monkeypatch.setattr("tunewell.toolchain.compiler.Compiler.assembly", None)
     monkeypatch.setattr("tunewell.toolchain.gpu.nvrtc.Nvrtc.build", None)
     assert kernel.inspect({"B": 41}) == first != other
 

@@ -161,7 +161,7 @@ class FakeSuite(Suite):
         assert verbs.count("load") == 3 and verbs.count("allocate") == verbs.count("free")
 
     def test_doctor_is_told_what_has_not_been_tried(self, gpu):
-        said = sys.modules[gpu.declare.__module__].describe()
+        said = gpu.declare("")._describe()
         assert said.startswith(self.device_key) and "not yet on real hardware" in said
 
     def test_a_card_is_locked_by_its_uuid(self, gpu):

@@ -25,8 +25,8 @@ wanted = ("torch", "triton", "cupy", "cuda-bindings", "nvidia-cuda-nvrtc", "nump
 found = sorted({f"{each.name} {each.version}" for each in importlib.metadata.distributions()})
 print(*[each for each in found if each.startswith(wanted)], sep=", ")
 print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {torch.cuda.get_device_name()}")
-from tunewell.backends.cuda.source import describe
-print(describe().partition(". ")[0])
+import tunewell
+print(tunewell.CUDA("")._describe().partition(". ")[0])
 """
 
 

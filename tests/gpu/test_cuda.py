@@ -5,7 +5,6 @@ import pytest
 from fake_gpu.suite import SERVED, TYPED, Gpu, Suite
 
 import tunewell as tw
-from tunewell.backends.cuda.source import describe
 
 cupy = pytest.importorskip("cupy", reason="needs CuPy and an NVIDIA GPU")
 if not cupy.is_available():
@@ -60,7 +59,7 @@ def test_the_device_is_the_one_that_pytorch_sees(gpu, torch):
     assert (device.name, device.arch) == (seen.name, f"sm_{seen.major}{seen.minor}")
     assert (device.memory, device.units) == (seen.total_memory, seen.multi_processor_count)
     assert (driver.gpu, driver.cache_bytes) == (str(seen.uuid), seen.L2_cache_size)
-    assert device.key in describe()
+    assert device.key in tw.CUDA("")._describe()
 
 
 @pytest.mark.real_time

@@ -16,7 +16,7 @@ from tunewell.catalog.home import Home
 from tunewell.core import errors, files
 from tunewell.core.errors import Starved
 from tunewell.toolchain.binaries import Binary
-from tunewell.toolchain.compile import compiling_file
+from tunewell.toolchain.commands import compiling_file
 
 NAMELESS = 54_321
 

@@ -138,6 +138,31 @@ def test_f7_flags_and_the_environment_that_change_the_code(project, monkeypatch)
     assert [outcome(project, CC=stub, EXTRA=f"-DVALUE={value}")[0] for value in (5, 6)] == [5, 6]
 
 
+COUNTING_CHILDREN = """
+children = []
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and children.append(event))
+from kernels import answer
+say([answer(1), bool(children)])
+"""
+
+
+def test_gcc_is_not_asked_again_until_something_that_it_reads_has_changed(project, monkeypatch):
+    for name in "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "SOURCE_DATE_EPOCH":
+        monkeypatch.delenv(name, raising=False)
+    project.with_answer(keywords=f', flags=["-I{project.folder / "later"}"]')
+    project.write("inner.h", "#ifndef VALUE\n#define VALUE 1\n#endif\n")
+    assert [outcome(project, COUNTING_CHILDREN, CC="gcc")[0] for _ in range(2)] == [[1, True], [1, False]]
+    for value in 2, 3:  # gcc reads this header unasked, so only its own answer can show the change.
+        project.write("later/stdc-predef.h", f"#define VALUE {value}\n")
+        assert outcome(project, COUNTING_CHILDREN, CC="gcc")[0] == [value, True]
+
+
+def test_a_compiler_behind_a_script_is_asked_in_every_process(project):
+    project.with_answer()
+    stub = project.compiler()
+    assert [outcome(project, COUNTING_CHILDREN, CC=stub)[0] for _ in range(2)] == [[42, True]] * 2
+
+
 def test_f8_closures_of_constants_share_nothing(spent):
     def make(value):
         source = tw.C("int k(void) { return VALUE + 0 * MODE; }", constants=lambda problem: {"VALUE": value})

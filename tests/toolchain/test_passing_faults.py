@@ -12,8 +12,7 @@ import tunewell as tw
 from tunewell.backends.native.library import load_library
 from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import BuildError, Starved
-from tunewell.toolchain.commands import run_command
-from tunewell.toolchain.compile import failure
+from tunewell.toolchain.commands import failure, run_command
 from tunewell.toolchain.compile_pool import ask
 
 LIBRARY = """

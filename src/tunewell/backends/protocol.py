@@ -9,19 +9,19 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tunewell.core.call import Call, Place
-from tunewell.core.domain import Parameter
+from tunewell.core.domain import Outline, Parameter
 from tunewell.core.errors import Error
 from tunewell.core.records import Build, Config, Problem
 
 if TYPE_CHECKING:
-    from tunewell.core.domain import Outline
+    from tunewell.toolchain.assembly.output import Output
     from tunewell.toolchain.binaries import Shelf
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 AUTOCAST = "torch.autocast"
 ORDINARY_ALIGNMENT = 16  # The least that NumPy gives a new array, and the most that a GPU's loads need.
-MOST_ENTRIES = 1 << 16  # in any table of the warm path
+MOST_ENTRIES = 1 << 16  # The most in any table of the warm path.
 
 # A factor of 0 or 1 hides whatever is done with it, so each is a kind of its own. Others give None.
 real_kind: Callable[[Any], int | None] = {0.0: 0, 1.0: 1}.get
@@ -50,15 +50,6 @@ class Watch(NamedTuple):
     sensitivity: Sensitivity = Sensitivity()
     constrained: frozenset[str] = frozenset()  # Numbers whose kinds also tell which configs they allow.
 
-    def aligned_to(self, alignment: int) -> Watch:
-        return self._replace(sensitivity=self.sensitivity._replace(alignment=alignment))
-
-    def number_reader(self, name: str, is_integer: bool) -> Callable[[Any], Hashable] | None:
-        """For a launcher written in C: from a number that is not `exact` to the small int in its key."""
-        if self.kinds is None:
-            return None
-        return self.kinds(name).__getitem__ if is_integer or name in self.bucketed else real_kind
-
 
 class Remote(NamedTuple):
     """How the worker runs a variant: `runner` names a module whose `Runner` takes the rest."""
@@ -84,29 +75,25 @@ class Runner(Protocol):
 Refused = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Variant(Protocol):
-    """One config, ready to run."""
+class Variant(ABC):
+    """One config, ready to run. The defaults suit one with no binary, whose trials run in the caller."""
 
-    @property
-    def identity(self) -> Hashable:
-        """Equal for variants that are the same code, which need timing only once."""
+    identity: Hashable  # Equal for variants that are the same code, which need timing only once.
+    # The name that a bundle knows its binary by, and a digest of that binary.
+    binary: list[str] = []  # noqa: RUF012 - nothing changes it
+    is_shipped = False  # Whether it came from a bundle.
 
-    @property
-    def binary(self) -> list[str]:
-        """The name that a bundle knows its binary by, and a digest of that binary. Empty if it has none."""
-
-    @property
-    def is_shipped(self) -> bool:
-        """Whether it came from a bundle."""
-
+    @abstractmethod
     def launcher(self) -> Callable[..., Any]:
         """A function that runs it in this process. Raises `BuildError` if it cannot be loaded."""
 
     def quick_launcher(self, shelf: Shelf, refused: Refused) -> Callable[..., Any]:
         """As `launcher`, for many calls. Arguments that it does not take go to `refused`."""
+        return self.launcher()
 
     def remote(self, call: Call, shelf: Shelf) -> Remote | None:
-        """None if its trials run in the caller."""
+        """How the worker runs it. None if its trials run in the caller."""
+        return None
 
 
 # Called with the gate's key for the arguments (None if it has none), then the arguments.
@@ -131,6 +118,7 @@ class Program(ABC):
     runs_in_worker = False  # Whether its trials run in the worker process.
     has_binaries = False  # Whether tunewell compiles it, so that it can be bundled, inspected and exported.
     has_misfits = False  # Whether `misfit` is worth asking.
+    has_outlines = False  # Whether `outline_for` is worth asking.
     has_replay = False  # Whether `record` is worth asking.
     names: Sequence[str]  # The arguments that can be passed by position, in order.
     sensitivity: Sensitivity
@@ -160,8 +148,8 @@ class Program(ABC):
         """Raises `ArgumentError` if the arguments do not fit."""
 
     def outline_for(self, call: Call) -> Outline | None:
-        """The configs for this call, where they are not the space's."""
-        return None
+        """The configs for this call, where they are not the space's. Only with `has_outlines`."""
+        raise NotImplementedError
 
     def misfit(self, config: Config, call: Call, read: set[str]) -> str | None:
         """Why the device cannot launch this config for this call. `read` gains the names that it looks at."""
@@ -186,15 +174,15 @@ class Program(ABC):
     @abstractmethod
     def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate: ...
 
-    def probes(self, call: Call) -> Probes:
-        """How to measure the limits of the device that this call runs on."""
+    def probes(self, call: Call) -> Probes | None:
+        """How to measure the limits of the device that this call runs on. None for the CPU."""
         if call.launching and call.launching.accelerator:
             return Probes(0, _no_peaks)
         return self.device_probes()
 
-    @abstractmethod
-    def device_probes(self) -> Probes:
+    def device_probes(self) -> Probes | None:
         """The same for a call that has no PyTorch tensor on a GPU."""
+        return None
 
     def record(self, call: Call, configs: Sequence[Config]) -> dict[str, Any]:
         """JSON that a miss must hold, by argument, for what is neither an array nor a scalar.
@@ -211,7 +199,7 @@ class Program(ABC):
         """The files that only its linker would open, which a remote worker needs too."""
         return ()
 
-    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> CompilerOutput:
+    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Output:
         """For `inspect`, and only with `has_binaries`. It raises as `variant` does, and needs no device.
 
         A hint may have a value that the space lacks.
@@ -225,16 +213,6 @@ class Program(ABC):
 
 def _no_peaks(shelf: Shelf) -> dict[str, Any]:
     raise Error("The peaks of a GPU are measured only for tw.CUDA, tw.HIP and tw.OpenCL kernels.")
-
-
-class CompilerOutput(NamedTuple):
-    """What the compiler made of one config."""
-
-    assembly: str  # Empty if the driver shows none.
-    entry: str = ""  # The kernel's symbol in it. Without one, all of the assembly counts.
-    log: str = ""
-    image: bytes = b""  # Stands in for the assembly where there is none.
-    resources: Mapping[str, int] = {}  # What the driver adds: `registers`, `spills`, `shared_memory`.
 
 
 class Recipe(NamedTuple):
@@ -257,6 +235,9 @@ class Probes(NamedTuple):
 class Source(ABC):
     """What a user declares. Making one reads no file and starts nothing."""
 
+    def _recall(self, options: Mapping[str, Any]) -> None:  # noqa: B027 - most have nothing to recall
+        """Before `_read`, takes from home what makes reading quicker. `options` are the kernel's own."""
+
     @abstractmethod
     def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> Program: ...
 
@@ -269,8 +250,3 @@ def declaring_module() -> Mapping[str, Any]:
     ):
         frame = frame.f_back
     return frame.f_globals
-
-
-def declaring_folder() -> str:
-    file = declaring_module().get("__file__")
-    return os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else os.getcwd()

@@ -7,22 +7,12 @@ import inspect
 import sys
 from array import array as ArrayType
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tunewell.backends.accelerator import HostWithTorch, accelerator_of
-from tunewell.backends.protocol import (
-    AUTOCAST,
-    Gate,
-    OnMiss,
-    Probes,
-    Program,
-    Refused,
-    Sensitivity,
-    Source,
-    Watch,
-)
+from tunewell.backends.protocol import AUTOCAST, Gate, OnMiss, Program, Sensitivity, Source, Variant, Watch
 from tunewell.backends.warm_keys import PythonGate, autocast_dtypes
 from tunewell.core.arrays import Array, HostArray, array_of, arrays_in, is_tensor, tensor_array
 from tunewell.core.call import Call, Launching, Place
@@ -31,9 +21,8 @@ from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.pytorch import has_memory
 from tunewell.core.records import Build, Config, digest
 from tunewell.core.state import lazy
-
-if TYPE_CHECKING:
-    from tunewell.toolchain.binaries import Shelf
+from tunewell.toolchain.binaries import Shelf
+from tunewell.toolchain.python_code import code_digest
 
 _Kind = inspect.Parameter
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
@@ -58,7 +47,14 @@ class Python(Source):
         return _Function(kernel, self._function, self._outputs, parameters)
 
 
-class _Function(Program):
+class CallerProgram(Program):
+    """A program whose variants are Python callables, which run in the caller's process."""
+
+    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
+        return PythonGate(self.names, watch, miss)
+
+
+class _Function(CallerProgram):
     sensitivity = Sensitivity(sees_extents=True, is_opaque=True, heeds_autocast=True)
 
     def __init__(
@@ -68,8 +64,6 @@ class _Function(Program):
         outputs: tuple[str, ...] | None,
         tuned: Collection[str],
     ) -> None:
-        from tunewell.toolchain.python_code import code_digest
-
         self._kernel, self._function, self._outputs, self._tuned = kernel, function, outputs, tuned
         self._signature = _without(tuned, function, kernel)
         kinds = {name: each.kind for name, each in self._signature.parameters.items()}
@@ -146,30 +140,13 @@ class _Function(Program):
     def variant(self, config: Config, call: Call, shelf: Shelf) -> _Configured:
         return _Configured(functools.partial(self._function, **config))
 
-    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
-        return PythonGate(self.names, watch, miss)
 
-    def device_probes(self) -> Probes:
-        from tunewell.backends.c.probes import cpu_probes
-
-        return cpu_probes()
-
-
-class _Configured:
+class _Configured(Variant):
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self.identity: Hashable = function
-        self.binary: list[str] = []
-        self.is_shipped = False
+        self.identity = self._function = function
 
     def launcher(self) -> Callable[..., Any]:
         return self._function
-
-    def quick_launcher(self, shelf: Shelf, refused: Refused) -> Callable[..., Any]:
-        return self._function
-
-    def remote(self, call: Call, shelf: Shelf) -> None:
-        return None
 
 
 def _array_of(value: Any, name: str, is_on_gpu: bool) -> Array | None:

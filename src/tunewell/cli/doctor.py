@@ -125,7 +125,7 @@ def _tuned(source: str, **keywords: Any) -> str:
 
 
 def _backend(name: str) -> str:
-    return str(importlib.import_module(f"tunewell.backends.{name.lower()}.source").describe())
+    return str(getattr(tw, name)("")._describe())
 
 
 def _extra(part: str, package: str, extra: str) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tunewell as tw
-from tunewell.backends.c.probes import cpu_probes
+from tunewell.backends.c.probes import CPU_PROBES
 from tunewell.backends.protocol import Probes
 from tunewell.catalog.home import Home
 from tunewell.cli.common import JsonOption, print_json, print_table, say
@@ -49,7 +49,7 @@ def peaks(
 
 
 def cpu_peaks() -> dict[str, Any]:
-    return _measured(host_device().key, cpu_probes())
+    return _measured(host_device().key, CPU_PROBES)
 
 
 def _gpu_peaks(runtime: RuntimeName) -> tuple[str, dict[str, Any]]:

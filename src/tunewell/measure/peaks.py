@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tunewell.backends.c.probes import CPU_PROBES
 from tunewell.backends.protocol import Probes
 from tunewell.core.errors import FormatError, NewerFormat, warn_once, warn_unwritable
 from tunewell.core.files import discard, seal, unseal, write_whole
@@ -47,8 +48,8 @@ def headline(peaks: Mapping[str, Any]) -> tuple[float, float]:
 class PeakCache:
     """A file for each package version, device and probe version. Other versions may be in use, and stay."""
 
-    def __init__(self, home: Path, probes: Probes) -> None:
-        self._home, self._probes = home, probes
+    def __init__(self, home: Path, probes: Probes | None = None) -> None:
+        self._home, self._probes = home, probes or CPU_PROBES
         self._folder = home / "peaks" / __version__
 
     def known(self, device: str) -> dict[str, Any] | None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tunewell.backends.protocol import CompilerOutput
 from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import Problem, describe
 from tunewell.runtime.exact import config_of
@@ -41,7 +40,7 @@ def inspect(
         )
     shelf = declaration.catalog().shelf()
     try:
-        listing = program.listing(own, actual, shelf)
+        output = program.listing(own, actual, shelf)
     except BuildError as error:
         raise type(error)(
             f"The config {describe(config)} of {declaration.name} does not build:\n{error}"
@@ -53,14 +52,12 @@ def inspect(
 
     def otherwise(name: str, value: Any) -> Output | None:
         try:
-            other = program.listing({**own, name: value}, actual, shelf)
+            return program.listing({**own, name: value}, actual, shelf)
         except Starved:
             raise
         except BuildError:
             return None
-        return _output(other, shelf.seconds)
 
-    output = _output(listing, shelf.seconds)
     verdicts = {
         name: judge(name, hint, value, output, functools.partial(otherwise, name), program.bare_texts)
         for name, value in own.items()
@@ -68,18 +65,10 @@ def inspect(
     }
     return Inspection(
         output.assembly,
-        output.resources() | dict(listing.resources),
+        output.resources(),
         {name: each.took_effect for name, each in verdicts.items() if each.took_effect is not None},
         {name: each.reason for name, each in verdicts.items()},
     )
-
-
-def _output(listing: CompilerOutput, seconds: float) -> Output:
-    from tunewell.toolchain.assembly.output import Output, code_in
-
-    if listing.assembly:
-        return Output(listing.assembly, listing.entry, listing.log)
-    return Output(*code_in(listing.image, listing.entry, seconds), listing.log)
 
 
 def _actual(declaration: Declaration, problem: Mapping[str, Any] | None) -> Problem:

@@ -80,12 +80,14 @@ class WarmPath:
             return configs, self._answer(configs, catalog), catalog.shelf()
 
     def _widened(self, configs: Configs, answer: Answer) -> Watch:
-        if (watch := self._watch) is None:
-            watch = self._first_watch()
-            watch = watch.aligned_to(min(watch.sensitivity.alignment, ORDINARY_ALIGNMENT))
+        watch = self._watch or self._first_watch()
+        alignment = watch.sensitivity.alignment
         if not answer.suits_any_alignment:
-            watch = watch.aligned_to(self._declaration.sensitivity.alignment)
-        self._watch = watch._replace(exact=watch.exact | configs.read_exactly(watch.constrained))
+            alignment = self._declaration.sensitivity.alignment
+        elif self._watch is None:
+            alignment = min(alignment, ORDINARY_ALIGNMENT)
+        exact = watch.exact | configs.read_exactly(watch.constrained)
+        self._watch = watch._replace(exact=exact, sensitivity=watch.sensitivity._replace(alignment=alignment))
         return self._watch
 
     def _open(self, watch: Watch, found: _Found) -> Callable[..., Any]:

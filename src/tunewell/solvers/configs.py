@@ -80,7 +80,9 @@ class Configs:
 
     def _domain_of(self, solver: Solver) -> Domain:
         call, program = self.calls[solver], solver.program
-        whole = domain_of(program.outline_for(call) or solver.outline, self.context, self.read)
+        whole = domain_of(
+            (program.has_outlines and program.outline_for(call)) or solver.outline, self.context, self.read
+        )
 
         def fits(config: Config) -> bool:
             reason = program.misfit(config, call, self._read_to_launch)

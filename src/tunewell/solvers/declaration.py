@@ -109,6 +109,7 @@ class Solver:
     def __init__(self, name: str, source: Source, outline: Outline, keying: Keying) -> None:
         self.name, self.outline, self.keying = name, outline, keying
         self._source = source
+        self.options: Mapping[str, Any] = {}  # Those of its declaration.
         self._program: Program | None = None
         self._reading = ForkSafeLock()
         self.variants: dict[object, Any] = {}  # Those that this process has run, by config and problem.
@@ -118,6 +119,7 @@ class Solver:
         if self._program is None:
             with self._reading:
                 if self._program is None:
+                    self._source._recall(self.options)
                     self._program = self._source._read(self.name, self.outline.parameters, self.keying.names)
         return self._program
 
@@ -185,6 +187,8 @@ class Declaration:
         self._shipped = {role: path_list(own.pop(role, None) or ()) for role in ("databases", "selectors")}
         parsed(self._shipped)
         self.options = {role: value for role, value in parsed(own).items() if value is not None}
+        for solver in self.solvers:
+            solver.options = self.options
 
     def catalog(self) -> Catalog:
         """The databases that it draws on, under the options that hold now."""

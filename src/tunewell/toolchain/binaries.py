@@ -96,8 +96,20 @@ class BinaryCache:
                 self._put(key, binary)
             return binary
 
+    def notes(self, key: str) -> Mapping[str, Any]:
+        """What `keep_notes` left. Notes only save time, so a fault gives none, and no warning."""
+        with contextlib.suppress(OSError, FormatError):
+            return {} if self.refusal() else self._decode(self.folder / key).about
+        return {}
+
+    def keep_notes(self, key: str, notes: Mapping[str, Any]) -> None:
+        """They replace earlier notes, so `key` must hold the package's version. The file has no image."""
+        with contextlib.suppress(OSError):
+            if not self.refusal():
+                write_whole(self.folder / key, _encoded(Binary(b"", notes)), is_code=True)
+
     def _put(self, key: str, binary: Binary) -> None:
-        data = seal(FORMAT, VERSION, json.dumps(binary.about).encode() + b"\n" + binary.image)
+        data = _encoded(binary)
         try:
             write_whole(self.folder / key, data, replace=False, is_code=True)
         except OSError as error:
@@ -127,6 +139,10 @@ class BinaryCache:
                 raise _Exposed
             about, _, image = unseal(FORMAT, VERSION, file.read(), path).partition(b"\n")
         return Binary(image, json.loads(about))
+
+
+def _encoded(binary: Binary) -> bytes:
+    return seal(FORMAT, VERSION, json.dumps(binary.about).encode() + b"\n" + binary.image)
 
 
 class Shelf(NamedTuple):

@@ -120,7 +120,7 @@ def with_macros_of(words: Iterable[str], code: str) -> set[str]:
 
 def without_blank_lines(text: str) -> str:
     """`text` itself where a blank line could matter: in a raw string, or after a splice."""
-    if 'R"' in text or re.search(r"\\\n[ \t]*\n", text):
+    if 'R"' in text or ("\\\n" in text and re.search(r"\\\n[ \t]*\n", text)):
         return text
     return "\n".join(line for line in text.split("\n") if line.strip())
 
@@ -135,7 +135,7 @@ def macros(
             raise Error(f"{name!r} cannot be the name of a C macro. Use letters, digits and underscores.")
         hint = parameters[name].hint if name in parameters else None
         if (text := hint_mark(hint, value, dialect) if hint else _spelling(value, dialect)) is not None:
-            if re.search(r"[\n\r\0]", text):
+            if any(mark in text for mark in "\n\r\0"):
                 raise Error(f"The value of {name} has a line break, which a C macro cannot hold. Remove it.")
             defined.append(f"{name}={text}")
     return defined

@@ -16,7 +16,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.core.errors import Starved
 from tunewell.core.state import once
-from tunewell.toolchain.compile import blames_the_machine
+from tunewell.toolchain.commands import blames_the_machine
 from tunewell.toolchain.triton_code import PARSING
 
 _T = TypeVar("_T")

@@ -72,10 +72,9 @@ def share_of_roofline(decision: StoredDecision, home: Path | None = None) -> tup
     """The share, and what bounds it. Peaks that were measured after the search are looked for in `home`."""
     limit = decision.note("roofline", dict)
     if not limit and home and decision.device.startswith("cpu-") and (work := decision.note("work", dict)):
-        from tunewell.backends.c.probes import cpu_probes
         from tunewell.core.device import device_of_key
 
-        if device_of_key(decision.device) and (peaks := PeakCache(home, cpu_probes()).known(decision.device)):
+        if device_of_key(decision.device) and (peaks := PeakCache(home).known(decision.device)):
             with contextlib.suppress(TypeError, StopIteration):
                 limit = roofline(peaks, **work)._asdict()
     if decision.time_ms and is_valid_time(limit.get("least_ms")):

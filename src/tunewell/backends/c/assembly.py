@@ -8,12 +8,12 @@ import numpy as np
 
 from tunewell.backends.native.arguments import Binder, entry_point
 from tunewell.backends.native.library import ENTRY_SYMBOL
-from tunewell.backends.protocol import CompilerOutput
 from tunewell.core.arrays import Array, array_of
 from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.records import Problem
 from tunewell.toolchain.assembly.functions import functions_in
+from tunewell.toolchain.assembly.output import Output
 from tunewell.toolchain.compiler import CALLER
 
 _GCC_COMMENT = r"(?m)^(?:#| *//)(?!APP|NO_APP).*\n|(?<=\S)\t(?:#|//).*"
@@ -36,7 +36,7 @@ def entry_for(entry: str, binder: Binder, problem: Problem, language: str) -> st
     return entry_point(entry, binder, Call((), {}, {}, described, open=names), language)
 
 
-def output_of(assembly: str, log: str) -> CompilerOutput:
+def output_of(assembly: str, log: str) -> Output:
     """The assembly without the entry point, which is not the user's code."""
     if "# GNU C" in assembly or "// GNU C" in assembly:
         assembly = re.sub(_GCC_SPILL, _as_clang_says_it, assembly)
@@ -45,10 +45,10 @@ def output_of(assembly: str, log: str) -> CompilerOutput:
     wrapper = next((symbol for symbol in functions if symbol.endswith(ENTRY_SYMBOL)), "")
     kernels = [each for each in functions[wrapper].mentioned if each in functions] if wrapper else []
     if not kernels:
-        return CompilerOutput(assembly, wrapper, log)
+        return Output(assembly, wrapper, log)
     ending = rf"(?:^\s*(?:\.size\s+{wrapper}\b|\.cfi_endproc|\.LFE\d+:|\W+-- End function)[^\n]*\n)+"
     own = rf"(?ms)^{wrapper}:.*?{ending}|^[^\n]*\b{wrapper}\b[^\n]*\n"
-    return CompilerOutput(re.sub(own, "", assembly), kernels[-1], log)
+    return Output(re.sub(own, "", assembly), kernels[-1], log)
 
 
 def _as_clang_says_it(spill: re.Match[str]) -> str:

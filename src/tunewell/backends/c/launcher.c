@@ -5,7 +5,7 @@
  * Whatever is unusual goes to Python, which knows the rules and words the errors.
  *
  * It declares the few functions of CPython that it needs, so it builds without Python.h and serves every
- * version. warm_keys.py confirms the layouts below before it uses this file.
+ * version. `layouts_are_known` confirms the layouts below before this file is used.
  */
 typedef __PTRDIFF_TYPE__ ssize;
 typedef long long i64;

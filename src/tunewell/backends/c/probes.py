@@ -7,11 +7,12 @@ spell of noise cannot hide it.
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,6 @@ from tunewell.core.device import host_device
 from tunewell.core.device_lock import timing
 from tunewell.core.errors import Error
 from tunewell.toolchain.binaries import Shelf
-from tunewell.toolchain.compile import compile_library
 from tunewell.toolchain.compiler import find_compiler, native_flags
 
 SOURCE = Path(__file__).with_suffix(".c")
@@ -47,23 +47,19 @@ class _Span(ctypes.Structure):
     )
 
 
-class _Burst(NamedTuple):
-    """One probe's turn. `run` takes a thread's number and a pointer to its span."""
-
-    peak: str
-    run: Callable[[int, Any], object]
-
-
-def cpu_probes() -> Probes:
-    return Probes(PROBE_VERSION, _build_and_run)
+# One probe's turn: the peak that it measures, and a function of a thread's number and its span.
+_Burst = tuple[str, Callable[[int, Any], object]]
 
 
 def _build_and_run(shelf: Shelf) -> dict[str, Any]:
     compiler = find_compiler(None)
     flags = (*native_flags(compiler, "c", ()), *FLAGS, "-fvisibility=default")
-    image = compile_library(compiler, "c", SOURCE.read_text(), flags, (), shelf.seconds)
+    image = compiler.library("c", SOURCE.read_text(), flags, (), shelf.seconds)
     with timing():
         return run_probes(load_library(image), host_device().units)
+
+
+CPU_PROBES = Probes(PROBE_VERSION, _build_and_run)
 
 
 def run_probes(library: ctypes.CDLL, units: int) -> dict[str, Any]:
@@ -75,13 +71,20 @@ def run_probes(library: ctypes.CDLL, units: int) -> dict[str, Any]:
         raise Error(f"Peaks cannot be measured on {units} threads. Ask for at least one.")
     library.probe_clock.restype = ctypes.c_double
     capacities = cache_capacities(units)
+
+    def multiply(dtype: str, thread: int, span: Any) -> None:
+        library[f"probe_{dtype}"](span)
+
+    def sweep(pattern: int, buffers: list[tuple[Any, ...]], thread: int, span: Any) -> None:
+        library.probe_bandwidth(span, pattern, *buffers[thread])
+
     with ThreadPoolExecutor(units, "tunewell-probe") as pool:
         bursts: list[_Burst] = []
         for level, size in working_sets(capacities).items():
             # Arithmetic takes a turn before every level: matrix multiplication comes very close to it.
-            bursts += [_arithmetic(library, dtype) for dtype in _DTYPES]
-            buffers = list(pool.map(_buffer, [size // units] * units))
-            bursts += _bandwidth(library, level, buffers)
+            bursts += [(dtype, functools.partial(multiply, dtype)) for dtype in _DTYPES]
+            buffers, patterns = list(pool.map(_buffer, [size // units] * units)), library.probe_patterns()
+            bursts += [(level, functools.partial(sweep, each, buffers)) for each in range(patterns)]
         peaks = _best_rates(library, pool, units, bursts)
     return {
         "gflops": {dtype: peaks[dtype] for dtype in _DTYPES},
@@ -133,8 +136,11 @@ def _cache_instances(cpus: Path) -> dict[int, list[int]]:
     return {level: list(sizes.values()) for level, sizes in found.items()}
 
 
-def _buffer(size: int) -> NDArray[np.uint8]:
-    """Aligned to a page, and written, since untouched pages all map to one page of zeros."""
+def _buffer(size: int) -> tuple[Any, ...]:
+    """One thread's memory, its size, and a cursor that keeps its place between turns.
+
+    It is aligned to a page, and written, since untouched pages all map to one page of zeros.
+    """
     size = max(size, _PAGE)
     try:
         memory = np.ones(size + _PAGE, np.uint8)
@@ -143,25 +149,7 @@ def _buffer(size: int) -> NDArray[np.uint8]:
             f"Measuring bandwidth needs {size // _MIB + 1} MiB for each thread, which is not available. "
             "Free some memory, or raise this process's limit."
         ) from None
-    return memory[-memory.ctypes.data % _PAGE :][:size]
-
-
-def _arithmetic(library: ctypes.CDLL, dtype: str) -> _Burst:
-    probe = library[f"probe_{dtype}"]
-    return _Burst(dtype, lambda _, span: probe(span))
-
-
-def _bandwidth(library: ctypes.CDLL, level: str, buffers: list[NDArray[np.uint8]]) -> list[_Burst]:
-    cursors = [ctypes.pointer(ctypes.c_long()) for _ in buffers]
-
-    def burst(pattern: int) -> _Burst:
-        def run(thread: int, span: Any) -> None:
-            buffer = buffers[thread]
-            library.probe_bandwidth(span, pattern, buffer.ctypes, ctypes.c_long(buffer.size), cursors[thread])
-
-        return _Burst(level, run)
-
-    return [burst(pattern) for pattern in range(library.probe_patterns())]
+    return memory[-memory.ctypes.data % _PAGE :].ctypes, ctypes.c_long(size), ctypes.pointer(ctypes.c_long())
 
 
 def _best_rates(
@@ -171,16 +159,16 @@ def _best_rates(
 
     def follow_timetable(thread: int, start: float) -> NDArray[np.float64]:
         work = np.zeros((len(bursts), _SLOTS))
-        for turn, burst in enumerate(bursts):
+        for turn, (_, run) in enumerate(bursts):
             span = _Span(start + turn * _SLOTS * _SLOT_SECONDS, _SLOT_SECONDS, _SLOTS, work[turn].ctypes.data)
-            burst.run(thread, ctypes.byref(span))
+            run(thread, ctypes.byref(span))
         return work
 
-    best = {burst.peak: 0.0 for burst in bursts}
+    best = {peak: 0.0 for peak, _ in bursts}
     end = library.probe_clock() + _SECONDS
     # A process that was suspended has missed its turns, and goes on until every peak has had one.
     while (start := library.probe_clock()) < end or not all(best.values()):
         work = np.sum(list(pool.map(follow_timetable, range(units), [start] * units)), axis=0)
-        for burst, slots in zip(bursts, work, strict=True):
-            best[burst.peak] = max(best[burst.peak], float(slots.max()) / _SLOT_SECONDS / 1e9)
+        for (peak, _), slots in zip(bursts, work, strict=True):
+            best[peak] = max(best[peak], float(slots.max()) / _SLOT_SECONDS / 1e9)
     return best

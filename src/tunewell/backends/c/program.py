@@ -2,53 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
 import re
 import struct
 import sys
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tunewell.backends.native.arguments import Binder, entry_point, result_type
-from tunewell.backends.native.library import RESULTS, Entry, load_library, packed, release_openmp_threads
+from tunewell.backends.native.library import RESULTS, Entry, packed, release_openmp_threads
 from tunewell.backends.native.program import (
     NativeProgram,
     NativeVariant,
     SourceText,
     TextSource,
+    load_launcher,
+    number_reader,
     support_binary,
 )
 from tunewell.backends.native.prototype import Argument, CType, NotFound
 from tunewell.backends.native.templates import template_parameters
-from tunewell.backends.protocol import (
-    MOST_ENTRIES,
-    CompilerOutput,
-    Gate,
-    OnMiss,
-    Probes,
-    Program,
-    Recipe,
-    Remote,
-    Sensitivity,
-    Watch,
-)
-from tunewell.core.arrays import is_tensor, layouts_are_known
+from tunewell.backends.protocol import MOST_ENTRIES, Gate, OnMiss, Program, Recipe, Remote, Sensitivity, Watch
+from tunewell.core.arrays import is_tensor
 from tunewell.core.call import Call, Host, Place
 from tunewell.core.device import cpu_features
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, BuildError, Error
-from tunewell.core.options import SCOPE
+from tunewell.core.options import SCOPE, current_options
 from tunewell.core.pytorch import untraced
 from tunewell.core.records import Config, Problem, digest
 from tunewell.core.state import lazy, once
-from tunewell.toolchain.binaries import Binary, Shelf
+from tunewell.toolchain.binaries import Binary, BinaryCache, Shelf
 from tunewell.toolchain.compiler import (
     CALLER,
     SHARED,
@@ -56,10 +45,15 @@ from tunewell.toolchain.compiler import (
     Target,
     environment_digest,
     find_compiler,
+    keep_answers,
     native_flags,
+    recall_answers,
     resolve_target,
 )
 from tunewell.toolchain.inputs import SystemHeaders, macros
+
+if TYPE_CHECKING:
+    from tunewell.toolchain.assembly.output import Output
 
 SUPPORT_FILES = _LAUNCHER, _STOPWATCH = [
     str(Path(__file__).with_name(each)) for each in ("launcher.c", "stopwatch.c")
@@ -92,6 +86,9 @@ class C(TextSource):
         if any("openmp" in flag for flag in self._flags):
             _guard_forks()
 
+    def _recall(self, options: Mapping[str, Any]) -> None:
+        recall_answers(BinaryCache(current_options(options).home))
+
     def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> Program:
         return CProgram(self, kernel, parameters, key)
 
@@ -109,9 +106,6 @@ class CProgram(NativeProgram):
         super().__init__(
             source, text, kernel, parameters, template_parameters(text.bare_texts) if is_cpp else ()
         )
-        # The compiler says what it targets while the prototype is read.
-        with contextlib.suppress(RuntimeError):  # No threads are left, or Python is exiting.
-            threading.Thread(target=lambda: self._resolved, name="tunewell-target", daemon=True).start()
         try:
             prototype = self.prototype()
         except NotFound as error:
@@ -195,16 +189,15 @@ class CProgram(NativeProgram):
             return digest(self._exact_digest, name, entry, seen, *SHARED)
 
         def build() -> Binary:
-            from tunewell.toolchain.compile import features_needed
-
-            image = self._compiled(defines, entry, shelf.seconds)
-            return Binary(image, {"needs": features_needed(self._resolved.macros)})
+            return Binary(self._compiled(defines, entry, shelf.seconds), {"needs": self._resolved.needs})
 
         try:
             binary, is_shipped = self._binary(name, config, shelf, key, build)
         except BuildError as error:
             self._blame_dtypes(call, str(error))
             raise
+        if not is_shipped:
+            keep_answers(shelf.cache)
         return CVariant(self, name, binary.image, result_type(self.binder, call), is_shipped)
 
     def _unit(self, defines: list[str], entry: str) -> tuple[str, list[str]]:
@@ -218,21 +211,15 @@ class CProgram(NativeProgram):
         """The unit with its headers in it, if only the compiler can say which it reads. Else empty."""
         if not (self.text.headers.computed or self._system.computed or not self._resolved.search):
             return ""
-
-        from tunewell.toolchain.compile import preprocess
-
         unit, before = self._unit(defines, entry)
-        return preprocess(self.compiler, self._language, unit, [*before, *flags], shelf.seconds)
+        return self.compiler.preprocessed(self._language, unit, [*before, *flags], shelf.seconds)
 
     def _compiled(self, defines: list[str], entry: str, seconds: float) -> bytes:
-
-        from tunewell.toolchain.compile import compile_library
-
         # Each library makes linking slower, so it is named only if it can be needed.
         libraries = ["-lstdc++"] * (self._language == "c++") + ["-lm"] * bool(self.text.headers.wanted)
         run_paths = (f"-Wl,-rpath,{folder}" for folder in self.text.flags.shared_library_folders)
         after = [*self._flags, *libraries, *run_paths]
-        return compile_library(self.compiler, self._language, *self._unit(defines, entry), after, seconds)
+        return self.compiler.library(self._language, *self._unit(defines, entry), after, seconds)
 
     def _blame_dtypes(self, call: Call, complaint: str) -> None:
         """Where only the compiler knows a pointer's type, it is the one that finds a wrong dtype."""
@@ -245,9 +232,8 @@ class CProgram(NativeProgram):
                 f"A dtype does not fit {self.kernel}: {given}. Convert it. The compiler says:\n{complaint}"
             ) from None
 
-    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> CompilerOutput:
+    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Output:
         from tunewell.backends.c.assembly import entry_for, output_of
-        from tunewell.toolchain.compile import compile_assembly
 
         entry = entry_for(self.entry, self.binder, problem, self._language)
         unit, before = self._unit(defines := self.defines(config, problem), entry)
@@ -255,7 +241,7 @@ class CProgram(NativeProgram):
         self.compiler.require()
 
         def make() -> Sequence[str]:
-            return compile_assembly(self.compiler, self._language, unit, [*before, *own], shelf.seconds)
+            return self.compiler.assembly(self._language, unit, [*before, *own], shelf.seconds)
 
         try:
             seen = self._preprocessed(defines, entry, own, shelf)
@@ -276,19 +262,11 @@ class CProgram(NativeProgram):
         return [functools.partial(support_binary, path, self.compiler, shelf) for path in SUPPORT_FILES]
 
     def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
-        if layouts_are_known() and (launcher := support_binary(_LAUNCHER, self.compiler, shelf)):
-            try:
-                return CGate(load_library(launcher.image), self.binder, watch, miss)
-            except BuildError:  # This Python does not export its functions.
-                pass
+        if launcher := load_launcher(_LAUNCHER, self.compiler, shelf):
+            return CGate(launcher, self.binder, watch, miss)
         from tunewell.backends.warm_keys import PythonGate
 
         return PythonGate(self.names, watch, miss)
-
-    def device_probes(self) -> Probes:
-        from tunewell.backends.c.probes import cpu_probes
-
-        return cpu_probes()
 
 
 def _is_cpp(text: SourceText, compiler: Compiler, entry: str) -> bool:
@@ -308,9 +286,11 @@ def _is_cpp(text: SourceText, compiler: Compiler, entry: str) -> bool:
 
 
 class CVariant(NativeVariant):
+    identity: bytes  # The library itself.
+
     def __init__(self, program: CProgram, name: str, image: bytes, result: CType, is_shipped: bool) -> None:
-        super().__init__(program, name, digest(image), is_shipped)
-        self.identity, self._type = image, result
+        super().__init__(program, name, digest(image))
+        self.identity, self._type, self.is_shipped = image, result, is_shipped
         integer = "Q" if result.dtype.startswith("u") else "q"
         self.result = {"void": "", "bool": "?"}.get(result.dtype, integer if result.limits else "d")
 
@@ -402,7 +382,7 @@ def _reader(argument: Argument, watch: Watch) -> Callable[[Any], Any] | None:
     """C code cannot see an array's shape, so that counts only for its bucket."""
     if argument.is_array and argument.name not in watch.bucketed:
         return None
-    return watch.number_reader(argument.name, _kind(argument) != _REAL)
+    return number_reader(watch, argument.name, _kind(argument) != _REAL)
 
 
 def _kind(argument: Argument) -> int:

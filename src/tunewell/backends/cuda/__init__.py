@@ -1,1 +1,1 @@
-"""CUDA kernels. All but `bindings.py` and `source.py` serves HIP too, whose runtime is modelled on it."""
+"""CUDA kernels, and HIP kernels, whose runtime is modelled on CUDA's."""

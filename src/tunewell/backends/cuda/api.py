@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tunewell.backends.capture import relaxed
-from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, DeviceFull, Limits, NoDevice
-from tunewell.core.device import Device
+from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, DeviceFull, NoDevice
 
 _OUT_OF_MEMORY, _NOT_INITIALISED, _UNAVAILABLE = 2, 3, 46
 _NO_DEVICE = (100, 101)  # ROCm 5 says the second.
@@ -22,15 +21,6 @@ _UNLOADABLE = frozenset({200, 209, 222})
 
 # How a worker finds the caller's card: the value in `Api.address`, `Api.masks`, its UUID and its index.
 Card = tuple[Any, Mapping[str, str | None], bytes, int]
-
-
-def set_masks(masks: Mapping[str, str | None]) -> None:
-    """In a worker, before its driver starts. None unsets a variable."""
-    for name, value in masks.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 class Api(ABC):
@@ -44,6 +34,11 @@ class Api(ABC):
     context_name: str
     capture_mode_name: str
     opts_in: bool  # Whether a kernel must ask for more shared memory than every device has.
+    device_ordinal: Any  # The attribute of a pointer that tells its device.
+    threads_along: int | None = None  # As in `Limits`.
+    hidden_caches: Mapping[
+        str, int
+    ] = {}  # The bytes of those that no attribute tells of, by an arch's start.
     address: tuple[str, Any]  # The module whose `open_driver` takes this value in a `Card`.
 
     def start(self) -> None:
@@ -131,10 +126,6 @@ class Api(ABC):
         """
 
     @abstractmethod
-    def index_of_memory(self, address: int) -> int | None:
-        """The device that has this address, or None if the driver does not know it."""
-
-    @abstractmethod
     def current_context(self) -> int | None:
         """This thread's, if it has one."""
 
@@ -150,13 +141,14 @@ class Api(ABC):
     def make_current(self, context: int) -> None: ...
 
     @abstractmethod
-    def device(self, index: int) -> Device: ...
+    def name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def arch(self, index: int) -> str: ...
 
     @abstractmethod
     def uuid(self, index: int) -> bytes: ...
 
     @abstractmethod
-    def limits(self, index: int) -> Limits: ...
-
-    @abstractmethod
-    def cache_bytes(self, index: int) -> int: ...
+    def attribute(self, index: int, name: str) -> int:
+        """`name` is the end of CUDA's, such as `L2_CACHE_SIZE`."""

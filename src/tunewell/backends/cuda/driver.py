@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import os
 import re
 import struct
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+from tunewell.backends.cuda import libraries
 from tunewell.backends.cuda.api import Api, Card
-from tunewell.backends.gpu.protocol import POINTER, Code, Geometry
+from tunewell.backends.gpu.protocol import POINTER, Code, Geometry, Limits
+from tunewell.core.arrays import Array
+from tunewell.core.device import Device
 from tunewell.core.errors import ArgumentError
 from tunewell.core.state import ForkSafeLock, lazy, once
-
-if TYPE_CHECKING:
-    from types import ModuleType
-
-    from numpy.typing import NDArray
-
-    from tunewell.core.arrays import Array
-    from tunewell.toolchain.gpu.protocol import GpuCompiler
 
 _MOST_THREADS, _STATIC_SHARED, _MOST_DYNAMIC_SHARED = 0, 1, 8  # of a function's attributes
 _PLAIN_SHARED = 48 << 10
@@ -29,19 +26,19 @@ _SLOT = 8
 _SMALL = 64 << 10  # All of constant memory. To copy so little on the host is quicker than to wait.
 
 
-@once
-def _libraries() -> ModuleType:
-    """It imports NumPy, which a worker has no use for."""
-    from tunewell.backends.cuda import libraries
-
-    return libraries
-
-
 class StreamDriver:
+    reader, uploaded = staticmethod(libraries.reader), staticmethod(libraries.uploaded)
+
     def __init__(self, api: Api, index: int) -> None:
         self.api, self.index = api, index
-        self.device, self.limits = api.device(index), api.limits(index)
-        self.cache_bytes = api.cache_bytes(index)
+        read, arch = functools.partial(api.attribute, index), api.arch(index)
+        memory, units = api.call("DeviceTotalMem", index), read("MULTIPROCESSOR_COUNT")
+        self.device = Device(api.runtime.lower(), api.name(index), arch, memory, units)
+        block, grid = (tuple(read(f"MAX_{each}_DIM_{axis}") for axis in "XYZ") for each in ("BLOCK", "GRID"))
+        shared = max(read(f"MAX_SHARED_MEMORY_PER_BLOCK{end}") for end in ("", "_OPTIN" * api.opts_in))
+        self.limits = Limits(read("MAX_THREADS_PER_BLOCK"), block, grid, shared, api.threads_along)
+        hidden = [size for family, size in api.hidden_caches.items() if arch.startswith(family)]
+        self.cache_bytes = max([read("L2_CACHE_SIZE"), *hidden])
         # As PyTorch spells it, so that its kernels and these are never timed on one card at once.
         self.gpu = spelt_uuid(api.uuid(index)) or None
 
@@ -54,27 +51,20 @@ class StreamDriver:
     def _primary_context(self) -> int:
         return self.api.primary_context(self.index)
 
-    def _context(self) -> int:
+    def context(self) -> int:
         """The thread's own if it is on this device, since the caller's arrays and streams belong to that."""
         current = self.api.current_context()
         if current is None or self.api.current_index() != self.index:
             return self._primary_context
         return current
 
-    def described_with(self, compiler: GpuCompiler) -> str:
-        compiler.require(self.device.arch)
-        return (
-            f"{self.device.key}, driver {self.api.version()}, {compiler.label}. Launches have been "
-            "tested on a fake driver only, not yet on real hardware"
-        )
-
     def is_capturing(self) -> bool:
         # The default stream is never captured, and to ask about it is an error while another is.
-        streams = filter(None, _libraries().current_streams(self.index))
-        return any(self._stream(each, False).call("StreamIsCapturing", each) for each in streams)
+        streams = filter(None, libraries.current_streams(self.index))
+        return any(Stream(self, each).call("StreamIsCapturing", each) for each in streams)
 
     def array_of(self, value: Any, name: str) -> Array | None:
-        array: Array | None = _libraries().described(value)
+        array = libraries.described(value)
         if array is not None and ":" not in array.place:
             array.place = f"cuda:{self._index_of(array, name)}"
         if array is not None and array.place != (here := f"cuda:{self.index}"):
@@ -86,41 +76,34 @@ class StreamDriver:
 
     def _index_of(self, array: Array, name: str) -> int:
         """Of the device that has an array which does not say so itself. An empty one is on any."""
-        with self._stream(0, False).entered():
-            index = self.api.index_of_memory(array.address) if array.size else self.index
-        if index is None:
+        if not array.size:
+            return self.index
+        with Stream(self, 0).entered():
+            status, index = self.api.attempt("PointerGetAttribute", self.api.device_ordinal, array.address)
+        if status:
             raise ArgumentError(
                 f"{name} says that it is on a GPU, but {self.api.runtime} knows no memory at its address. "
                 "Pass an array that has not been freed, and that this runtime allocated."
             )
-        return index
-
-    def reader(self, value: Any, whole: bool) -> Callable[[Any], Hashable] | None:
-        return _libraries().reader(value, whole)  # type: ignore[no-any-return]
-
-    def uploaded(self, like: Array, host: NDArray[Any]) -> Any:
-        return _libraries().uploaded(like.given, host)
+        return int(index)
 
     def queue(self, arrays: Sequence[Array], given: Any = None) -> Stream:
-        streams = {_libraries().stream_of(each.given, self.index) for each in arrays} - {None}
+        streams = {libraries.stream_of(each.given, self.index) for each in arrays} - {None}
         if len(streams) > 1:
             raise ArgumentError(
                 "The arrays are on different streams, so a kernel cannot be ordered with the work on all of "
                 "them. Make one stream current in each of their libraries, or pass arrays of one library."
             )
-        return self._stream(streams.pop() if streams else 0, is_private=not arrays)
-
-    def _stream(self, handle: int, is_private: bool) -> Stream:
-        return Stream(self.api, self._context(), handle, is_private, self.is_capturing)
+        return Stream(self, next(iter(streams), 0) or 0, is_private=not arrays)
 
     def direct(
         self, function: Any, geometry: Geometry, args: Sequence[Any], slow: Callable[..., None]
     ) -> Callable[..., None] | None:
         arrays = function.pointers
-        if (library := _libraries().common_library(args[at] for at in arrays)) is None:
+        if (library := libraries.common_library(args[at] for at in arrays)) is None:
             return None
         function.allow(geometry.shared)
-        address, stream, index = _libraries().getter(library.address), library.current_stream, self.index
+        address, stream, index = libraries.getter(library.address), library.current_stream, self.index
         api, slots, pack_into = self.api, function.slots, function.layout.pack_into
         fixed = (function.handle, *geometry.grid, *geometry.block, geometry.shared)
 
@@ -141,10 +124,14 @@ class StreamDriver:
         return launch
 
 
-_driver = once(StreamDriver)
+_api, _driver = once(lambda kind, path: kind(path)), once(StreamDriver)
 
 
-def driver_of(api: Api, card: Card | None) -> StreamDriver:
+def driver_of(kind: type[Api], card: Card | None = None) -> StreamDriver:
+    """The current device. In a worker, `card` is the one that the caller's driver gave as its `address`."""
+    for name, value in card[1].items() if card else ():  # The driver reads them once, as it starts.
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    api = _api(kind, card and card[0])
     api.require_own_process()
     return _driver(api, api.index_of_card(*card[2:]) if card else api.current_index())
 
@@ -173,7 +160,7 @@ class ModuleFunction:
         self.handle: int = stream.call("ModuleGetFunction", self._module, code.entry.encode())
         self.most_threads: int = stream.call("FuncGetAttribute", _MOST_THREADS, self.handle)
         self.static_shared: int = stream.call("FuncGetAttribute", _STATIC_SHARED, self.handle)
-        self._most_shared, self._lock = _PLAIN_SHARED - self.static_shared, ForkSafeLock()
+        self._most_shared, self.lock = _PLAIN_SHARED - self.static_shared, ForkSafeLock()
         self.pointers = [at for at, each in enumerate(slots) if each == POINTER]
         padded = [f"{each}{_SLOT - struct.calcsize('=' + each)}x" for each in slots.replace(POINTER, "Q")]
         self.layout, self.slots = struct.Struct("=" + "".join(padded)), Slots(len(slots))
@@ -186,7 +173,7 @@ class ModuleFunction:
     def allow(self, shared: int) -> None:
         """Let launches have this much dynamic shared memory. The allowance never shrinks."""
         if shared > self._most_shared and self._home.api.opts_in:
-            with self._lock, self._home.api.beside_capture():
+            with self.lock, self._home.api.beside_capture():
                 most = max(shared, self._most_shared)
                 self._home.call("FuncSetAttribute", self.handle, _MOST_DYNAMIC_SHARED, most)
                 self._most_shared = most
@@ -195,11 +182,9 @@ class ModuleFunction:
 class Stream:
     """`handle` 0 is the default stream. Memory is an address."""
 
-    def __init__(
-        self, api: Api, context: int, handle: int, is_private: bool, is_capturing: Callable[[], bool]
-    ) -> None:
-        self.api, self.context, self.is_private = api, context, is_private
-        self.handle, self._is_capturing = handle, is_capturing
+    def __init__(self, driver: StreamDriver, handle: int, is_private: bool = False) -> None:
+        self._driver, self.api, self.context = driver, driver.api, driver.context()
+        self.handle, self.is_private = handle, is_private
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -219,7 +204,7 @@ class Stream:
 
     def _refuse_in_capture(self) -> None:
         # Said before the driver can spoil the capture, or record an address that will not last.
-        if self._is_capturing():
+        if self._driver.is_capturing():
             raise ArgumentError(
                 "An array in the host's memory cannot be used while a graph is being captured. "
                 "Copy it to the GPU before the capture begins."

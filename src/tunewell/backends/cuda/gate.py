@@ -13,17 +13,14 @@ import numpy as np
 
 from tunewell.backends.cuda.libraries import NUMPY, Library, common_library, getter
 from tunewell.backends.gpu.arguments import GpuBinder
-from tunewell.backends.gpu.arrays import DeviceArray
+from tunewell.backends.gpu.arrays import DeviceArray, bytes_of
 from tunewell.backends.gpu.memory import symbol_filler
 from tunewell.backends.gpu.protocol import POINTER, Geometry
 from tunewell.backends.gpu.variant import GpuGate
-from tunewell.backends.native.library import load_library
-from tunewell.backends.native.program import support_binary
+from tunewell.backends.native.program import load_launcher, number_reader
 from tunewell.backends.native.prototype import MOST_ARGUMENTS
 from tunewell.backends.protocol import MOST_ENTRIES, Gate, OnMiss, Watch
-from tunewell.core.arrays import layouts_are_known
 from tunewell.core.call import Call
-from tunewell.core.errors import BuildError
 from tunewell.core.options import SCOPE
 from tunewell.core.pytorch import untraced
 from tunewell.toolchain.binaries import Shelf
@@ -37,13 +34,9 @@ _UNFIT = object()
 
 def native_gate(binder: GpuBinder, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate | None:
     """None where the launcher cannot be had."""
-    if len(binder.by_position) > MOST_ARGUMENTS or not layouts_are_known():
-        return None
-    try:
-        launcher = support_binary(_LAUNCHER, find_compiler(None), shelf)
-        return launcher and StreamGate(load_library(launcher.image), binder, watch, miss)
-    except BuildError:  # This Python does not export its functions.
-        return None
+    launcher = load_launcher(_LAUNCHER, find_compiler(None), shelf)
+    fits = len(binder.by_position) <= MOST_ARGUMENTS
+    return StreamGate(launcher, binder, watch, miss) if launcher and fits else None
 
 
 class StreamGate:
@@ -58,7 +51,7 @@ class StreamGate:
         )
         # A number whose type only the compiler knows is read as an integer is, which tells more apart.
         readers = tuple(
-            watch.number_reader(name, not (kind := arguments[name].type) or bool(kind.limits))
+            number_reader(watch, name, not (kind := arguments[name].type) or bool(kind.limits))
             for name in self._names
         )
         # Which arguments are watched, and the table of the keys that were read so. They change together.
@@ -148,14 +141,14 @@ def _on_one_stream(binder: GpuBinder, variant: Any, call: Call, library: Library
     queue, function = prepared.queue, prepared.function
     for symbol, name in binder.symbols.items():
         array = call.arrays[name]
-        size, is_on_device = array.size * array.itemsize, isinstance(array, DeviceArray)
+        size, is_on_device = bytes_of(array), isinstance(array, DeviceArray)
         address = getter((library if is_on_device else NUMPY).address)
         fill = symbol_filler(queue, function, symbol, POINTER, size, is_on_device)
         fills.append((binder.names.index(name), address, fill))
     direct = variant.driver.direct(function, prepared.geometry, [*call.named.values()], lambda *_: _UNFIT)
 
     def launch(*args: Any) -> object:
-        with prepared.lock:
+        with function.lock:
             for at, address, fill in fills:
                 fill(address(args[at]))
             return direct(*args[:own])

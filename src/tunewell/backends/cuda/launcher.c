@@ -4,7 +4,7 @@
  * call, and one that goes wrong at any step, is handed to Python, which knows the rules and words the errors.
  *
  * It declares the few functions of CPython that it needs, so it builds without Python.h and serves every version.
- * native_gate.py says what the tuples hold.
+ * gate.py says what the tuples hold.
  */
 typedef __PTRDIFF_TYPE__ ssize;
 typedef unsigned long long u64;

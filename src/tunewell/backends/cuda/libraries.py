@@ -64,7 +64,7 @@ def _torch_stream() -> Callable[[int], int]:
 
 
 def _public_torch_stream(index: int) -> int:
-    """It takes some microseconds longer."""
+    """For a PyTorch without the private function, which is some microseconds quicker."""
     return int(sys.modules["torch"].cuda.current_stream(index).cuda_stream)
 
 
@@ -97,7 +97,7 @@ def stream_of(value: Any, index: int) -> int | None:
 
 
 def current_streams(index: int) -> Iterator[int]:
-    """Those of the libraries that are in use."""
+    """The current stream of each library that is in use."""
     torch: Any = getattr(sys.modules.get("torch"), "cuda", None)
     cupy: Any = getattr(sys.modules.get("cupy"), "cuda", None)
     if hasattr(torch, "is_initialized") and torch.is_initialized():
@@ -106,6 +106,6 @@ def current_streams(index: int) -> Iterator[int]:
         yield cupy.get_current_stream(index).ptr
 
 
-def uploaded(like: Any, host: Any) -> Any:
-    """No call makes an array of just any library, so a callback gets NumPy's in place of those."""
-    return sys.modules["cupy"].asarray(host) if _is_cupy(like) else host
+def uploaded(like: Array, host: Any) -> Any:
+    """A CuPy array for a CuPy array. Other libraries' arrays cannot be made, so a callback gets NumPy's."""
+    return sys.modules["cupy"].asarray(host) if _is_cupy(like.given) else host

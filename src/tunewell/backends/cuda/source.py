@@ -1,28 +1,40 @@
-"""`tw.CUDA`: the declaration of a CUDA kernel."""
+"""`tw.CUDA` and `tw.HIP`: the declarations of kernels for NVIDIA's and AMD's GPUs."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from abc import abstractmethod
 
+from tunewell.backends.cuda import bindings, hip_runtime
+from tunewell.backends.cuda.driver import StreamDriver
+from tunewell.backends.cuda.gate import native_gate
+from tunewell.backends.gpu.arguments import GpuBinder
 from tunewell.backends.gpu.program import GpuSource
+from tunewell.backends.protocol import Gate, OnMiss, Watch
 from tunewell.core.errors import Error
-
-if TYPE_CHECKING:
-    from tunewell.backends.cuda.driver import StreamDriver
-    from tunewell.backends.gpu.arguments import GpuBinder
-    from tunewell.backends.protocol import Gate, OnMiss, Watch
-    from tunewell.toolchain.binaries import Shelf
-    from tunewell.toolchain.gpu.protocol import GpuCompiler
+from tunewell.toolchain.binaries import Shelf
+from tunewell.toolchain.gpu.hip import find_hip_compiler
+from tunewell.toolchain.gpu.nvcc import find_cuda_compiler
+from tunewell.toolchain.gpu.protocol import GpuCompiler
 
 
 class StreamSource(GpuSource):
     """What `tw.CUDA` and `tw.HIP` share."""
 
-    def _gate(self, binder: GpuBinder, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
-        from tunewell.backends.cuda.gate import native_gate
+    @abstractmethod
+    def _driver(self) -> StreamDriver: ...
 
+    def _gate(self, binder: GpuBinder, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         return native_gate(binder, watch, miss, shelf) or super()._gate(binder, watch, miss, shelf)
+
+    def _describe(self) -> str:
+        driver, compiler = self._driver(), self._find_compiler()
+        self._require_driver_for(compiler)
+        compiler.require(driver.device.arch)
+        return (
+            f"{driver.device.key}, driver {driver.api.version()}, {compiler.label}. Launches have been "
+            "tested on a fake driver only, not yet on real hardware"
+        )
 
 
 class CUDA(StreamSource):
@@ -38,13 +50,9 @@ class CUDA(StreamSource):
     _arch_flags = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code", "--gpu-code")
 
     def _driver(self) -> StreamDriver:
-        from tunewell.backends.cuda.bindings import open_driver
-
-        return open_driver()
+        return bindings.open_driver()
 
     def _find_compiler(self) -> GpuCompiler:
-        from tunewell.toolchain.gpu.nvcc import find_cuda_compiler
-
         return find_cuda_compiler(self._compiler)
 
     def _runs_on(self, arch: str, device: str) -> bool:
@@ -64,8 +72,20 @@ class CUDA(StreamSource):
             )
 
 
-def describe() -> str:
-    """For `doctor`. Raises `Error`, with the remedy, if kernels cannot be built and run here."""
-    source = CUDA("")
-    source._require_driver_for(compiler := source._find_compiler())
-    return source._driver().described_with(compiler)
+class HIP(StreamSource):
+    """As `tw.CUDA`, for AMD's GPUs. hipcc builds it, or else the newest clang. `arch` is like `"gfx942"`."""
+
+    _dialect = "hip"
+    _arch_flags = ("--offload-arch", "--amdgpu-target", "--cuda-gpu-arch", "-mcpu")
+
+    def _driver(self) -> StreamDriver:
+        return hip_runtime.open_driver()
+
+    def _find_compiler(self) -> GpuCompiler:
+        return find_hip_compiler(self._compiler)
+
+    def _runs_on(self, arch: str, device: str) -> bool:
+        """Only the runtime knows which parts a generic target covers."""
+        (part, *features), (own_part, *own) = arch.split(":"), device.split(":")
+        opposites = {each[:-1] + ("+" if each.endswith("-") else "-") for each in features}
+        return (part == own_part or part.endswith("generic")) and opposites.isdisjoint(own)

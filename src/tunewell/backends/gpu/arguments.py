@@ -82,7 +82,7 @@ class GpuBinder(Binder):
         symbols: Mapping[str, str],
         driver: Callable[[], Driver],
     ) -> None:
-        self._program, self.driver, kernel = program, driver, program.kernel
+        self.program, self.driver, kernel = program, driver, program.kernel
         is_opencl = program.dialect == "opencl"
         whole = program.prototype()
         if whole.result.type not in (VOID, None):
@@ -108,7 +108,6 @@ class GpuBinder(Binder):
         )
         self._keywords = set(symbols.values()) - {each.name for each in whole.arguments}
         self.by_position = sorted(self.names, key=self._keywords.__contains__)
-        self.sized = set(program.sizes)
         self._takes_queue = is_opencl and QUEUE not in self.names
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -128,7 +127,7 @@ class GpuBinder(Binder):
         queue = driver.queue(on_device, given)
         for array in on_device:
             array.queue = queue
-        return call._replace(place=GpuPlace(driver, queue))
+        return call._replace(place=GpuPlace(driver, queue, given))
 
     def codes(self, call: Call, defines: Sequence[str], is_tuned: Callable[[str], bool]) -> str:
         """A letter for each argument under one config's macros, which may settle the types left open."""
@@ -136,7 +135,7 @@ class GpuBinder(Binder):
         for argument in self.prototype.arguments:
             alias = argument.alias
             if argument.type is None and not argument.is_opaque:
-                settled = self._program.declared(f"{alias} *x", defines)
+                settled = self.program.declared(f"{alias} *x", defines)
                 argument = argument._replace(type=settled.type, is_opaque=settled.is_opaque)
             if not argument.is_array:
                 codes += self._code(argument, call)

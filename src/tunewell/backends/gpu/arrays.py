@@ -22,8 +22,9 @@ _ADDED_TO_NUMPY = 2
 class GpuPlace:
     """A `Place`. A driver's current device and stream belong to a thread, so `bind` notes the caller's."""
 
-    def __init__(self, driver: Driver, queue: Queue | None = None) -> None:
+    def __init__(self, driver: Driver, queue: Queue | None = None, given: Any = None) -> None:
         self.driver, self._queue = driver, queue
+        self.given = given  # OpenCL's keyword argument `queue`.
 
     @property
     def queue(self) -> Queue:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tunewell.backends.gpu.protocol import Driver, Geometry, Limits, Triple
+from tunewell.backends.gpu.arrays import on_gpu
+from tunewell.backends.gpu.protocol import Driver, Geometry, Limits
 from tunewell.core.call import Call
 from tunewell.core.device import Device
 from tunewell.core.errors import Error
 from tunewell.core.records import Config, canonical, describe, plain
+from tunewell.toolchain.python_code import portable_digest
 
 _EXAMPLES = {"grid": "lambda p: -(-p['n'] // p['BLOCK'])", "block": "lambda p: p['BLOCK']"}
 
@@ -28,8 +30,6 @@ class Extents:
 
     def digests(self) -> dict[str, str]:
         """Part of the source, for decisions: another geometry is another kernel."""
-        from tunewell.toolchain.python_code import portable_digest
-
         return {
             role: portable_digest(extent)[:16] if callable(extent) else canonical(plain(extent))
             for role, extent in self._declared.items()
@@ -39,16 +39,17 @@ class Extents:
     def geometry(self, config: Config, call: Call, read: set[str]) -> Geometry:
         """`read` gains the names that were looked at."""
         seen = _Seen({"device": call.place.device, **call.named, **config}, read)
-        return Geometry(self._triple("grid", seen), self._triple("block", seen), self._bytes(seen))
+        return Geometry(*(self._value(role, seen) for role in Geometry._fields))
 
     def fault(self, geometry: Geometry, driver: Driver) -> str | None:
         """Why this device cannot launch it."""
         return self._arch_fault(driver.device) or excess(geometry, driver.limits)
 
-    def refusal(self, config: Config, geometry: Geometry, driver: Driver) -> str | None:
-        """`fault` as a whole message."""
-        fault = self.fault(geometry, driver)
-        return fault and f"{self._kernel} cannot be launched with {describe(config)}: {fault}"
+    def allowed(self, config: Config, call: Call, read: set[str], error: type[Error]) -> Geometry:
+        """`geometry`, but raises `error` if the call's device cannot launch it."""
+        if fault := self.fault(geometry := self.geometry(config, call, read), on_gpu(call).driver):
+            raise error(f"{self._kernel} cannot be launched with {describe(config)}: {fault}")
+        return geometry
 
     def known(self, values: Mapping[str, Any], read: set[str]) -> tuple[dict[str, Any], dict[str, str]]:
         """Each of the three that follows from these values alone, and why each other does not."""
@@ -57,19 +58,14 @@ class Extents:
         unknown = {}
         for role in self._declared:
             try:
-                known[role] = self._bytes(seen) if role == "shared" else self._triple(role, seen)
+                known[role] = self._value(role, seen)
             except Error as error:
                 unknown[role] = repr(error.__cause__) if error.__cause__ else str(error)
         return known, unknown
 
-    def _triple(self, role: str, seen: _Seen) -> Triple:
-        x, y, z, *_ = *self._numbers(role, seen, 3), 1, 1
-        return x, y, z
-
-    def _bytes(self, seen: _Seen) -> int:
-        return self._numbers("shared", seen, 1)[0]
-
-    def _numbers(self, role: str, seen: _Seen, most: int) -> list[int]:
+    def _value(self, role: str, seen: _Seen) -> Any:
+        """Three numbers for the grid or the block, and one for `shared`."""
+        most = 1 if role == "shared" else 3
         if (extent := self._declared[role]) is None:
             raise Error(f"{self._kernel} cannot be launched without `{role}`. Add {role}={_EXAMPLES[role]}.")
         try:
@@ -83,7 +79,7 @@ class Extents:
         if not 1 <= len(items) <= most or not all(map(_is_whole, items)):
             wanted = "one, two or three whole numbers" if most > 1 else "a whole number of bytes"
             raise Error(f"`{role}` of {self._kernel} is {value!r}. It must be {wanted}. Divide with `//`.")
-        return [int(item) for item in items]
+        return (*map(int, items), 1, 1)[:3] if most > 1 else int(items[0])
 
 
 def excess(geometry: Geometry, limits: Limits) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -12,27 +11,19 @@ from typing import Any, ClassVar
 from tunewell.backends.gpu.arguments import GpuBinder, prelude, spelling_of
 from tunewell.backends.gpu.arrays import GpuPlace, on_gpu
 from tunewell.backends.gpu.geometry import Extents
+from tunewell.backends.gpu.probes import PROBE_VERSION, run_probes
 from tunewell.backends.gpu.protocol import Code, Driver, Geometry
-from tunewell.backends.gpu.variant import GpuGate, GpuVariant, Shared
+from tunewell.backends.gpu.variant import GpuGate, GpuVariant
 from tunewell.backends.native.program import Constants, NativeProgram, SourceText, TextSource
 from tunewell.backends.native.templates import template_parameters
-from tunewell.backends.protocol import (
-    ORDINARY_ALIGNMENT,
-    CompilerOutput,
-    Gate,
-    OnMiss,
-    Probes,
-    Program,
-    Recipe,
-    Sensitivity,
-    Watch,
-)
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Gate, OnMiss, Probes, Recipe, Sensitivity, Watch
 from tunewell.core.call import Call
 from tunewell.core.device import Device
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import BuildError, Error
 from tunewell.core.records import Config, Problem, canonical, digest, plain
 from tunewell.core.state import lazy
+from tunewell.toolchain.assembly.output import Output, code_in
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.gpu.nvidia import count_constants
 from tunewell.toolchain.gpu.protocol import DeviceCode, GpuCompiler, Unit
@@ -105,6 +96,10 @@ class GpuSource(TextSource):
     @abstractmethod
     def _find_compiler(self) -> GpuCompiler: ...
 
+    @abstractmethod
+    def _describe(self) -> str:
+        """For `doctor`. Raises `Error`, with the remedy, if kernels cannot be built and run here."""
+
     def _target(self, driver: Driver) -> str:
         """What a binary runs on. A bundle's binaries serve only the same."""
         return self._arch or driver.device.arch
@@ -128,11 +123,9 @@ class GpuSource(TextSource):
         return GpuGate(binder, watch, miss)
 
     def _probes(self) -> Probes:
-        from tunewell.backends.gpu.probes import PROBE_VERSION, run_probes
-
         return Probes(PROBE_VERSION, lambda shelf: run_probes(self._driver(), self._find_compiler(), shelf))
 
-    def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> Program:
+    def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> GpuProgram:
         return GpuProgram(self, kernel, parameters, key)
 
 
@@ -161,9 +154,6 @@ class GpuProgram(NativeProgram):
         self.extents = Extents(kernel, source._extents, self._arch_fault)
         symbols = ", ".join(f"{symbol}={name}" for symbol, name in sorted(source._symbols.items()))
         self._parts |= self.extents.digests() | {"dialect": dialect, "symbols": symbols}
-        self._shared = Shared(
-            self, self.binder, self.extents, source._machine_code, weakref.WeakValueDictionary()
-        )
 
     @lazy
     def compiler(self) -> GpuCompiler:
@@ -203,9 +193,7 @@ class GpuProgram(NativeProgram):
         return name, canonical(plain(config)), fit, special.identity if special else "", *dtypes
 
     def variant(self, config: Config, call: Call, shelf: Shelf) -> GpuVariant:
-        geometry, driver = self.extents.geometry(config, call, set()), on_gpu(call).driver
-        if refusal := self.extents.refusal(config, geometry, driver):
-            raise BuildError(refusal)
+        geometry, driver = self.extents.allowed(config, call, set(), BuildError), on_gpu(call).driver
         defines, arch = self.defines(config, call.actual), self._source._arch or driver.device.arch
         name, compiler = self._name(defines, call), self._source._compiler_for(geometry) or self.compiler
         codes = self.binder.codes(call, defines, self._parameters.__contains__)
@@ -221,7 +209,10 @@ class GpuProgram(NativeProgram):
 
         (image, about), is_shipped = self._binary(name, config, shelf, key, build)
         code = Code(image, about["entry"], about["symbols"])
-        return GpuVariant(self._shared, config, name, code, codes, call, geometry, is_shipped)
+        variant = GpuVariant(self.binder, self.extents, config, name, code, codes, call)
+        variant.identity = digest(self._source._machine_code(image), code.entry, codes), geometry
+        variant.is_shipped = is_shipped
+        return variant
 
     def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         return self._source._gate(self.binder, watch, miss, shelf)
@@ -229,7 +220,7 @@ class GpuProgram(NativeProgram):
     def device_probes(self) -> Probes:
         return self._source._probes()
 
-    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> CompilerOutput:
+    def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Output:
         defines, text = self.defines(config, problem), self.text
         arch = self._source._arch or self.place().device.arch
 
@@ -243,9 +234,9 @@ class GpuProgram(NativeProgram):
         parts = self._key_parts(self.compiler, arch, digest(source, *asked), defines)
         entry, assembly, log, hexadecimal = self._cached_texts(parts, shelf, make)
         if assembly:
-            return CompilerOutput(assembly, entry, log)
+            return Output(assembly, entry, log)
         function = self.place().queue.load(Code(image := bytes.fromhex(hexadecimal), entry, {}), "")
-        return CompilerOutput("", entry, log, image, {"shared_memory": function.static_shared})
+        return Output(*code_in(image, entry, shelf.seconds), log, function.static_shared)
 
     def recipe(self, config: Config, problem: Problem) -> Recipe:
         defines = self._with_types(super().defines(config, problem), problem)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tunewell.core.arrays import Array
     from tunewell.core.device import Device
 
-Triple = tuple[int, int, int]
+Triple = tuple[int, ...]  # For the axes x, y and z.
 Memory = Any  # The driver's handle on device memory: an address, or an OpenCL buffer.
 POINTER, LOCAL = "P", "L"
 QUEUE = "queue"  # The keyword by which a call names an OpenCL queue.
@@ -66,12 +66,9 @@ class Code(NamedTuple):
 class Function(Protocol):
     """It is unloaded when it is collected, or never."""
 
-    @property
-    def most_threads(self) -> int:
-        """In one block, given the registers that it needs."""
-
-    @property
-    def static_shared(self) -> int: ...
+    most_threads: int  # In one block, given the registers that it needs.
+    static_shared: int  # The bytes of shared memory that it declares itself.
+    lock: Any  # Re-entrant. Held from setting its arguments or symbols until the launch is made.
 
     def symbol(self, name: str) -> tuple[Memory, int]:
         """Where one of `Code.symbols`, by the source's name for it, lies, and its bytes."""
@@ -80,17 +77,9 @@ class Function(Protocol):
 class Queue(Protocol):
     """Work runs in order, and a method returns before its work is done unless it says otherwise."""
 
-    @property
-    def context(self) -> Hashable:
-        """Equal for the queues that can share a `Function`."""
-
-    @property
-    def handle(self) -> Hashable:
-        """Equal for the same queue."""
-
-    @property
-    def is_private(self) -> bool:
-        """Whether the caller cannot wait for it, so that a call must."""
+    context: Any  # Equal for the queues that can share a `Function`.
+    handle: int  # Equal for the same queue.
+    is_private: bool  # Whether the caller cannot wait for it, so that a call must.
 
     def load(self, code: Code, slots: str) -> Function:
         """`slots` has a letter for each of the kernel's arguments: `POINTER`, or a number's code in `struct`.
@@ -137,24 +126,14 @@ class Queue(Protocol):
 class Driver(Protocol):
     """One device. There is one object for each, in a process."""
 
+    device: Device  # Its `arch` is what is compiled for, unless the source names another.
+    limits: Limits
+    cache_bytes: int  # Of the last-level cache. 0 for a CPU, which is timed with warm caches as C is.
+    gpu: str | None  # The card's UUID (8-4-4-4-12 hex digits), which timing locks. With None, the cores are.
+
     @property
     def address(self) -> tuple[str, Any]:
         """A module and a plain value, with which the worker calls that module's `open_driver(value)`."""
-
-    @property
-    def device(self) -> Device:
-        """Its `arch` is what is compiled for, unless the source names another."""
-
-    @property
-    def limits(self) -> Limits: ...
-
-    @property
-    def cache_bytes(self) -> int:
-        """The size of the last-level cache. 0 for a CPU, which is timed with warm caches as C is."""
-
-    @property
-    def gpu(self) -> str | None:
-        """The card's UUID (8-4-4-4-12 hex digits) or PCI id, which timing locks. With None, the cores are."""
 
     def is_capturing(self) -> bool: ...
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Number
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -24,16 +25,18 @@ from tunewell.backends.gpu.protocol import (
     Queue,
     require_room,
 )
-from tunewell.backends.native.program import NativeProgram, NativeVariant
+from tunewell.backends.native.program import NativeVariant
 from tunewell.backends.protocol import OnMiss, Remote, Watch
 from tunewell.backends.warm_keys import PythonGate
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, BuildError, Error, Starved
 from tunewell.core.records import Config, digest
-from tunewell.core.state import ForkSafeLock
 from tunewell.toolchain.binaries import Shelf
 
 _REALS = "efd"
+
+# Variants of a kernel that differ only in their launch load one binary.
+_functions: weakref.WeakValueDictionary[Hashable, Function] = weakref.WeakValueDictionary()
 
 
 class Prepared(NamedTuple):
@@ -43,52 +46,33 @@ class Prepared(NamedTuple):
     function: Function
     geometry: Geometry
     watched: set[str]  # The arguments on whose values or shapes the geometry and `sizes` depend.
-    lock: ForkSafeLock  # To hold from filling the symbols until the launch is made.
-
-
-class _Loaded:
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.lock = ForkSafeLock()
-
-
-class Shared(NamedTuple):
-    """What all the variants of one program have in common."""
-
-    program: NativeProgram
-    binder: GpuBinder
-    extents: Extents
-    machine_code: Callable[[bytes], bytes]
-    loaded: MutableMapping[Hashable, _Loaded]  # Variants that differ only in their launch load one binary.
 
 
 class GpuVariant(NativeVariant):
-    """`call` and `geometry` are those that it was asked for, but it runs other calls too."""
+    """`call` is the one that it was asked for, but it runs other calls too."""
 
     def __init__(
         self,
-        shared: Shared,
+        binder: GpuBinder,
+        extents: Extents,
         config: Config,
         name: str,
         code: Code,
         codes: str,
         call: Call,
-        geometry: Geometry,
-        is_shipped: bool,
     ) -> None:
         self._digest = digest(code.image, code.entry, codes)
-        super().__init__(shared.program, name, self._digest, is_shipped)
-        self._shared, self._binder, self._config = shared, shared.binder, config
-        self._code, self._codes, self._slots = code, codes, shared.binder.slots(codes)
-        self.driver, self._geometry = on_gpu(call).driver, geometry
+        super().__init__(binder.program, name, self._digest)
+        self._binder, self._extents, self._config = binder, extents, config
+        self._code, self._codes, self._slots = code, codes, binder.slots(codes)
+        self.driver, self._geometry = on_gpu(call).driver, extents.geometry(config, call, set())
         self._unloaded_on: Queue | None = on_gpu(call).queue
-        self._loaded: dict[Hashable, _Loaded] = {}
-        self.identity = digest(shared.machine_code(code.image), code.entry, codes), geometry
+        self._loaded: dict[Hashable, Function] = {}
 
     def launcher(self) -> Callable[..., Any]:
         if queue := self._unloaded_on:
             try:
-                require_room(self._load(queue).function, self._geometry, self.driver.limits)
+                require_room(self._load(queue), self._geometry, self.driver.limits)
             except DeviceFault:
                 raise
             except DeviceError as error:
@@ -98,12 +82,12 @@ class GpuVariant(NativeVariant):
 
     def launch(self, *args: Any, **kwargs: Any) -> None:
         call = self._binder.bind(args, kwargs)
-        queue, function, geometry, _, lock = self.prepared(call)
+        queue, function, geometry, _ = self.prepared(call)
         values = self.values(call)
         own = {name: call.arrays[name] for name in values[: self._binder.own] if isinstance(name, str)}
         with contextlib.ExitStack() as afterwards:
             pointers = pointers_to(queue, own, call.outputs, afterwards)
-            with lock:
+            with function.lock:
                 self._fill_symbols(queue, function, call, values)
                 given = [pointers.get(each, each) for each in values[: self._binder.own]]
                 queue.launch(function, geometry, given)
@@ -111,23 +95,16 @@ class GpuVariant(NativeVariant):
             queue.finish()
 
     def _takes(self, call: Call) -> bool:
-        extents = self._shared.extents
-        if on_gpu(call).driver is not self.driver:
-            return False
-        return not extents.fault(extents.geometry(self._config, call, set()), self.driver)
+        return on_gpu(call).driver is self.driver and not self._program.misfit(self._config, call, set())
 
     def prepared(self, call: Call) -> Prepared:
         read: set[str] = set()
-        geometry = self._shared.extents.geometry(self._config, call, read)
-        if refusal := self._shared.extents.refusal(self._config, geometry, on_gpu(call).driver):
-            raise Error(refusal)
-        queue = on_gpu(call).queue
-        loaded = self._load(queue)
-        require_room(loaded.function, geometry, on_gpu(call).driver.limits)
+        geometry, queue = self._extents.allowed(self._config, call, read, Error), on_gpu(call).queue
+        require_room(function := self._load(queue), geometry, on_gpu(call).driver.limits)
         # Any number packs as a `bool`, so the driver's quick launch would not notice a wrong one.
         flags = {name for name, code in zip(call.named, self._codes, strict=True) if code == "?"}
-        watched = (read | self._binder.watched | self._binder.sized | flags) & call.named.keys()
-        return Prepared(queue, loaded.function, geometry, watched, loaded.lock)
+        watched = (read | self._binder.watched | {*self._program.sizes} | flags) & call.named.keys()
+        return Prepared(queue, function, geometry, watched)
 
     def values(self, call: Call) -> list[Any]:
         """Each number as its slot takes it, and each array's name."""
@@ -162,14 +139,13 @@ class GpuVariant(NativeVariant):
         }
         return Remote("tunewell.backends.gpu.runner", details, self.values(call), lambda result: None)
 
-    def _load(self, queue: Queue) -> _Loaded:
+    def _load(self, queue: Queue) -> Function:
         # Streams run side by side, so each needs its own copy of the symbols.
-        place = queue.context, queue.handle if self._binder.symbols else None
-        if (loaded := self._loaded.get(place)) is None:
-            name, shared = (self._digest, place), self._shared.loaded
-            loaded = shared.get(name) or shared.setdefault(name, _Loaded(queue.load(self._code, self._slots)))
-            self._loaded[place] = loaded
-        return loaded
+        place = self._binder, self._digest, queue.context, queue.handle if self._binder.symbols else None
+        if place not in self._loaded:
+            known = _functions.get(place)
+            self._loaded[place] = known or _functions.setdefault(place, queue.load(self._code, self._slots))
+        return self._loaded[place]
 
     def _fill_symbols(self, queue: Queue, function: Function, call: Call, values: Sequence[Any]) -> None:
         for symbol, name in self._binder.symbols.items():
@@ -177,19 +153,6 @@ class GpuVariant(NativeVariant):
             size, value = (0, values[at]) if array is None else (bytes_of(array), array.address)
             is_on_device = isinstance(array, DeviceArray)
             symbol_filler(queue, function, symbol, self._codes[at], size, is_on_device)(value)
-
-
-class _Missed:
-    """A key, with how its arguments were passed."""
-
-    def __init__(self, key: Hashable, by_position: int, kwargs: dict[str, Any]) -> None:
-        self.key, self.by_position, self.kwargs = key, by_position, kwargs
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Missed) and self.key == other.key
 
 
 class GpuGate:
@@ -202,26 +165,27 @@ class GpuGate:
         self._binder, self._watched = binder, set(watch.exact)
 
         def missed(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return miss(key and _Missed(key, len(args), dict(kwargs)), args, kwargs)
+            return miss(key and (key, len(args), *kwargs), args, kwargs)
 
         self._missed = missed
         self._inner = PythonGate(binder.by_position, watch, missed, binder.driver().reader)
         self.call = self._inner.call
 
     def remember(self, key: Any, variant: GpuVariant, call: Call) -> None:
-        key, by_position, kwargs = key.key, key.by_position, key.kwargs
+        key, by_position, *keywords = key
         prepared, binder = variant.prepared(call), self._binder
         if not prepared.watched <= self._watched:
             self._watched |= prepared.watched
             self._inner.widen(prepared.watched)
             return
-        names = [*call.named, *([QUEUE] if QUEUE in kwargs and QUEUE not in call.named else [])]
+        named = call.named | ({QUEUE: on_gpu(call).given} if QUEUE in {*keywords} - {*call.named} else {})
+        names = list(named)
 
         def slow(*values: Any) -> None:
             variant.launch(**dict(zip(names, values, strict=True)))
 
         def if_still_current(*args: Any, **kwargs: Any) -> Any:
-            """Host arrays say nothing of the device, so their key does not."""
+            """The key of a call with host arrays does not tell which device is current."""
             if self._binder.driver() is variant.driver:
                 return variant.launch(*args, **kwargs)
             return self._missed(key, args, kwargs)
@@ -232,11 +196,10 @@ class GpuGate:
             isinstance(call.named[name], Number) for name in call.named.keys() - call.arrays.keys()
         )
         if on_device and all(on_device) and is_plain and not binder.symbols:
-            values = [(kwargs | call.named)[name] for name in names]
-            launch = variant.driver.direct(prepared.function, prepared.geometry, values, slow)
+            launch = variant.driver.direct(prepared.function, prepared.geometry, [*named.values()], slow)
         if launch and (given := binder.by_position[:by_position]) != names[:by_position]:
             launch = _reordered(launch, given, names)
-        elif launch and kwargs.keys() & call.named.keys():
+        elif launch and call.named.keys() & keywords:
             launch = _by_position(launch, names[by_position:])
         self._inner.remember_function(key, launch or if_still_current)
 

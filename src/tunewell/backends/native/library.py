@@ -34,7 +34,7 @@ def load_library(image: bytes) -> ctypes.CDLL:
             with _floating_point_mode_kept():
                 _loaded.setdefault(image, _from_memory(image) or _from_file(image))
         except OSError as error:
-            from tunewell.toolchain.compile import blames_the_machine
+            from tunewell.toolchain.commands import blames_the_machine
 
             cause = str(error).partition(": ")[2] if "/tunewell-" in str(error) else error
             if error.errno or blames_the_machine(str(cause)):  # The loader's own complaints have no number.

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
 import shlex
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunewell.backends.native.arguments import Binder
+from tunewell.backends.native.library import load_library
 from tunewell.backends.native.prototype import Argument, Prototype, read_prototype, read_signature
 from tunewell.backends.native.templates import use_as_macro
-from tunewell.backends.protocol import Program, Refused, Source, Watch, declaring_folder
+from tunewell.backends.protocol import Program, Refused, Source, Variant, Watch, declaring_module, real_kind
+from tunewell.core.arrays import layouts_are_known
 from tunewell.core.call import Call
 from tunewell.core.domain import Parameter
-from tunewell.core.errors import ArgumentError, Error, warn_once
+from tunewell.core.errors import ArgumentError, BuildError, Error, warn_once
 from tunewell.core.expressions import Expression
 from tunewell.core.hints import Unroll
 from tunewell.core.records import Build, Config, Problem, canonical, digest, plain
@@ -80,7 +83,7 @@ class TextSource(Source):
             if value is not None and not isinstance(value, kind):
                 raise Error(f"`{name}` cannot be {value!r}. Write it like {name}={example}.")
         self._is_text = isinstance(source, str) and any(mark in source for mark in ("\n", "{", "#include"))
-        self._folder = declaring_folder()
+        self._folder = os.path.dirname(os.path.abspath(declaring_module().get("__file__") or "_"))
         self._entry, self._signature, self._constants = entry, signature, constants
         self._sizes = {name: Expression(str(size), "size") for name, size in (sizes or {}).items()}
         self._declared()
@@ -336,11 +339,11 @@ class NativeProgram(Program):
         return unchanged
 
 
-class NativeVariant(ABC):
+class NativeVariant(Variant):
     """A `Variant` of a `NativeProgram`. `name` and `code_digest` are the two parts of `Variant.binary`."""
 
-    def __init__(self, program: NativeProgram, name: str, code_digest: str, is_shipped: bool) -> None:
-        self._program, self.binary, self.is_shipped = program, [name, code_digest[:16]], is_shipped
+    def __init__(self, program: NativeProgram, name: str, code_digest: str) -> None:
+        self._program, self.binary = program, [name, code_digest[:16]]
 
     @abstractmethod
     def launch(self, *args: Any, **kwargs: Any) -> Any:
@@ -378,9 +381,7 @@ def support_binary(path: str, compiler: Compiler, shelf: Shelf) -> Binary | None
     key = digest(variant, compiler.fingerprint, compiler.content, environment_digest(), *_SUPPORT_FLAGS)
 
     def build() -> Binary:
-        from tunewell.toolchain.compile import compile_library
-
-        image = compile_library(compiler, "c", text, _SUPPORT_FLAGS, (), shelf.seconds)
+        image = compiler.library("c", text, _SUPPORT_FLAGS, (), shelf.seconds)
         return Binary(image, {"variant": variant, "needs": [os.uname().machine]})
 
     if (place := (path, compiler, shelf.cache.folder)) not in _support_at_hand:
@@ -391,6 +392,20 @@ def support_binary(path: str, compiler: Compiler, shelf: Shelf) -> Binary | None
     return _support_at_hand[place]
 
 
-@once
-def _support_text(path: str) -> str:
-    return Path(path).read_text()
+_support_text = once(lambda path: Path(path).read_text())
+
+
+def load_launcher(path: str, compiler: Compiler, shelf: Shelf) -> ctypes.CDLL | None:
+    """The library of a warm path that is written in C. None where it cannot be had."""
+    try:
+        binary = support_binary(path, compiler, shelf) if layouts_are_known() else None
+        return load_library(binary.image) if binary else None
+    except BuildError:  # This Python does not export its functions.
+        return None
+
+
+def number_reader(watch: Watch, name: str, is_integer: bool) -> Callable[[Any], Hashable] | None:
+    """For such a launcher: from a number that is not `exact` to the small int that stands for it in a key."""
+    if watch.kinds is None:
+        return None
+    return watch.kinds(name).__getitem__ if is_integer or name in watch.bucketed else real_kind

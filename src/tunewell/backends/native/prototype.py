@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tunewell.core.errors import Error, did_you_mean
 
@@ -19,6 +19,8 @@ _NOISE = frozenset(
     "const volatile restrict __restrict __restrict__ register static inline __inline __inline__ extern "  # noqa: SIM905
     "constexpr typename std :: __local".split()
 )
+_SCOPES = ("namespace", "struct", "class")
+_TYPEDEF = r"\btypedef\s(?:(struct|union|enum)\b[^;{}]*\{[^{}]*\})?([^;{}]+);"
 _DEEPEST_ALIAS = 16
 _REMEDY = "Pass `signature=`, a plain prototype such as 'void f(long n, const float *x, float *y)'."
 
@@ -186,8 +188,13 @@ def read_signature(
     )
 
 
+def _found(pattern: str, text: str, *words: str) -> list[Any]:
+    """All matches of a pattern that needs one of `words`. Without those, it is not even compiled."""
+    return re.findall(pattern, text) if any(word in text for word in words) else []
+
+
 def _without_directives(text: str) -> str:
-    return re.sub(r"(?m)^#.*", "", text)
+    return re.sub(r"(?m)^#.*", "", text) if "#" in text else text
 
 
 def _tokens(text: str) -> list[str]:
@@ -238,11 +245,9 @@ def _declarations(name: str, tokens: list[str]) -> Iterable[_Declaration]:
     scopes: list[str] = []
     for at in range(len(tokens) - 1):
         if tokens[at] == "{":
-            opener = re.search(
-                r"(?:namespace|struct|class) ([\w :]+?)(?: : [^{};]*)?$",
-                " ".join(tokens[max(at - 12, 0) : at]),
-            )
-            scopes.append(f"::{opener[1].replace(' ', '')}" if opener else "")
+            before = " ".join(tokens[max(at - 12, 0) : at])
+            opener = _found(r"(?:namespace|struct|class) ([\w :]+?)(?: : [^{};]*)?$", before, *_SCOPES)
+            scopes.append(f"::{opener[0].replace(' ', '')}" if opener else "")
         elif tokens[at] == "}":
             del scopes[-1:]
         if tokens[at] != name or tokens[at + 1] != "(":
@@ -272,20 +277,18 @@ def _aliases(texts: Sequence[str], defines: Iterable[str], tuned: Collection[str
     """Typedefs and macros that have one meaning. One with several, under `#if`, is left open."""
     meanings: dict[str, set[str]] = {}
     for text in texts:
-        for name, meaning in re.findall(r"(?m)^# ?define (\w+)(?: (.*))?$", text):
+        for name, meaning in _found(r"(?m)^# ?define (\w+)(?: (.*))?$", text, "define"):
             meanings.setdefault(name, set()).add(meaning)
-        for name, meaning in re.findall(r"\busing (\w+) ?= ?([^;]+);", text):
+        for name, meaning in _found(r"\busing (\w+) ?= ?([^;]+);", text, "using"):
             meanings.setdefault(name, set()).add(meaning)
-        for kind, body in re.findall(
-            r"\btypedef\s(?:(struct|union|enum)\b[^;{}]*\{[^{}]*\})?([^;{}]+);", text
-        ):
+        for kind, body in _found(_TYPEDEF, text, "typedef"):
             words = _tokens(body)
             if names := [word for word in words if word.isidentifier() and word != "vector"]:
                 meaning = " ".join([kind, *(word for word in words if word != names[-1])])
                 meanings.setdefault(names[-1], set()).add(
                     f"{meaning} {names[-1]}" if kind == "enum" else meaning
                 )
-        for name in re.findall(r"\b(?:struct|class) (\w+)\s?[{:]", text):
+        for name in _found(r"\b(?:struct|class) (\w+)\s?[{:]", text, *_SCOPES):
             meanings.setdefault(name, set()).add("struct")
     for define in defines:
         name, _, meaning = define.partition("=")
@@ -337,8 +340,8 @@ def _argument(tokens: list[str], position: int, aliases: Mapping[str, list[str]]
     is_array = bool(stars or brackets)
     is_aggregate = bool({"struct", "union", "vector"} & {*pointee})
     kind = None if {"struct", "union"} & {*pointee} else type_named(pointee)
-    if register := re.fullmatch(r"__m\d+(\w*)", _alias(pointee)):  # x86's vector types
-        is_aggregate, kind = True, type_holding({"": "float32", "d": "float64"}.get(register[1], ""))
+    if register := _found(r"^__m\d+(\w*)$", _alias(pointee), "__m"):  # x86's vector types
+        is_aggregate, kind = True, type_holding({"": "float32", "d": "float64"}.get(register[0], ""))
     is_compound = not is_array and (is_aggregate or bool(kind and "complex" in kind.dtype))
     if (
         "..." in tokens

@@ -9,15 +9,15 @@ import threading
 from typing import Any
 
 from tunewell.backends.gpu.protocol import Geometry
+from tunewell.backends.opencl import builder
 from tunewell.backends.opencl.devices import ENVIRONMENT, Position, cl, is_cpu
 from tunewell.core.device import cpu_features, host_device
 from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import canonical, digest
-from tunewell.toolchain.commands import Outcome
-from tunewell.toolchain.compile import failure
+from tunewell.toolchain.commands import Outcome, failure
 from tunewell.toolchain.compile_pool import ask
-from tunewell.toolchain.gpu.protocol import DeviceCode, Unit
+from tunewell.toolchain.gpu.protocol import DeviceCode, GpuCompiler, Unit
 
 _POCL = "Portable Computing Language"
 _POCL_SMALL_GRID = 65535
@@ -26,7 +26,7 @@ _INVALID_OPTIONS = -43
 _UNABLE = (-2, -3, -4, -5, -6)  # The device or its compiler is not available, or there is no room.
 
 
-class DriverCompiler:
+class DriverCompiler(GpuCompiler):
     found = True
 
     def __init__(self, device: Any, place: Position, arch: str) -> None:
@@ -37,13 +37,17 @@ class DriverCompiler:
         self.fingerprint = "\n".join([platform.name, platform.version, device.version, device.driver_version])
         settings = {name: text for name, text in os.environ.items() if name.startswith(ENVIRONMENT)}
         features = sorted(cpu_features()) if is_cpu(device) else []
-        self.identity = digest(
+        self._identity = digest(
             self.fingerprint, device.name, device.extensions, canonical(settings), *features
         )
         self._setting = json.dumps([self._place, settings])
         self.include_folders = [os.path.join(os.path.dirname(cl.__file__), "cl")]  # PyOpenCL's own headers
         self._launch = ""
         self._builders = threading.Semaphore(min(host_device().units, _MOST_BUILDERS))
+
+    @property
+    def identity(self) -> str:
+        return digest(self._identity, self._launch) if self._launch else self._identity
 
     def for_launch(self, geometry: Geometry) -> DriverCompiler | None:
         """PoCL makes machine code for each local size, and for small grids and large.
@@ -58,7 +62,6 @@ class DriverCompiler:
         )
         special = copy.copy(self)
         special._launch = "-".join([*map(str, block), "goffs0", *["smallgrid"] * is_small])
-        special.identity = digest(self.identity, special._launch)
         return special
 
     def require(self, arch: str) -> None:
@@ -73,15 +76,9 @@ class DriverCompiler:
         options = list(unit.flags)
         if "include" in unit.text:
             options = ["-I.", *options, *(f"-I{folder}" for folder in self.include_folders)]
-        request = unit.text.encode(errors="surrogateescape"), unit.entry, options, unit.folder
+        request = unit.text.encode(errors="surrogateescape"), unit.entry, options, unit.folder, self._launch
         with self._builders, compiling():
-            code, log, image = ask(
-                self.label,
-                "tunewell.backends.opencl.builder",
-                self._setting,
-                (*request, self._launch),
-                seconds,
-            )
+            code, log, image = ask(self.label, builder.__name__, self._setting, request, seconds)
         if code == _INVALID_OPTIONS:
             raise Error(f"{self.label} does not take the flags {list(unit.flags)}. Correct `flags`. {log}")
         if code is None or code in _UNABLE:

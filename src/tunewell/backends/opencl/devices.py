@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, DeviceFull,
 from tunewell.core.device import Device, host_device
 from tunewell.core.errors import MissingExtra
 from tunewell.core.files import has_cache_folder
+from tunewell.core.state import once
 
 cl: Any
 try:
@@ -60,9 +60,11 @@ def devices() -> dict[Position, Any]:
     return found
 
 
-def chosen_place() -> Position:
+@once
+def chosen_place(choice: str | None) -> Position:
+    """The device that `choice`, the value of $PYOPENCL_CTX, names. Without one, the first GPU."""
     found = devices()
-    if not (choice := os.environ.get("PYOPENCL_CTX")):
+    if not choice:
         return min(found, key=lambda place: (not found[place].type & cl.device_type.GPU, place))
     try:
         device = cl.create_some_context(interactive=False, answers=choice.split(":")).devices[0]
@@ -103,17 +105,14 @@ def translated(has_run: bool = False) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        raise device_error(error, has_run) from None
-
-
-def device_error(error: Any, has_run: bool = False) -> DeviceError:
-    code = None
-    with contextlib.suppress(AttributeError):
-        code = error.code
-    if code in _NO_ROOM:
-        return DeviceFull(f"The OpenCL device is out of memory ({error}). Free some, or use smaller arrays.")
-    if has_run and code in _FAULTS:
-        return DeviceFault(f"A kernel has faulted ({error}). Check its bounds against the arrays.")
-    return DeviceError(
-        f"OpenCL refused: {error}. Check `grid`, `block` and the arguments against the kernel."
-    )
+        if (code := getattr(error, "code", None)) in _NO_ROOM:  # Errors of PyOpenCL's own have no code.
+            raise DeviceFull(
+                f"The OpenCL device is out of memory ({error}). Free some, or use smaller arrays."
+            ) from None
+        if has_run and code in _FAULTS:
+            raise DeviceFault(
+                f"A kernel has faulted ({error}). Check its bounds against the arrays."
+            ) from None
+        raise DeviceError(
+            f"OpenCL refused: {error}. Check `grid`, `block` and the arguments against the kernel."
+        ) from None

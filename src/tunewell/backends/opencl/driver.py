@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tunewell.backends.gpu.protocol import Function, Geometry, Limits, NoDevice
+from tunewell.backends.gpu.protocol import Geometry, Limits, NoDevice
+from tunewell.backends.opencl.compiler import DriverCompiler
 from tunewell.backends.opencl.devices import (
     Position,
     chosen_place,
@@ -18,15 +19,10 @@ from tunewell.backends.opencl.devices import (
     part,
     translated,
 )
-from tunewell.backends.opencl.queues import CommandQueue, LoadedKernel, direct_launch, key_part
+from tunewell.backends.opencl.queues import CommandQueue, direct_launch, key_part, root_of
 from tunewell.core.arrays import Array, device_array_of
 from tunewell.core.errors import ArgumentError
 from tunewell.core.state import lazy, once
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from tunewell.backends.opencl.compiler import DriverCompiler
 
 _LEAST_CACHE = 64 << 20  # Drivers report the cache of one compute unit, not the last level.
 _MOST_CONTEXTS = 16
@@ -34,7 +30,7 @@ _BUFFER_SHIFT = 48  # Buffers have no addresses, so each is given a range that n
 
 
 def open_driver(place: Position | None = None) -> OpenCLDriver:
-    driver = _opened(place or _chosen(os.environ.get("PYOPENCL_CTX")))
+    driver = _opened(place or chosen_place(os.environ.get("PYOPENCL_CTX")))
     if driver.process != os.getpid():
         raise NoDevice(
             "OpenCL was used before this process was forked, so the device cannot be used after the fork. "
@@ -43,7 +39,7 @@ def open_driver(place: Position | None = None) -> OpenCLDriver:
     return driver
 
 
-def on_device(host: NDArray[Any]) -> Any:
+def on_device(host: Any) -> Any:
     """A copy as a PyOpenCL array, for tuning offline."""
     import pyopencl.array
 
@@ -52,18 +48,9 @@ def on_device(host: NDArray[Any]) -> Any:
         return pyopencl.array.to_device(queue, host)
 
 
-@once
-def _chosen(choice: str | None) -> Position:
-    return chosen_place()
-
-
-@once
-def _opened(place: Position) -> OpenCLDriver:
-    return OpenCLDriver(place)
-
-
 class OpenCLDriver:
-    gpu = None  # OpenCL has no portable name for a card, so its timings take turns by the cores.
+    gpu: str | None = None  # OpenCL has no portable name for a card, so its timings take turns by the cores.
+    reader = staticmethod(key_part)
 
     def __init__(self, place: Position) -> None:
         self.process, self.place, self.address = os.getpid(), place, (__name__, place)
@@ -78,8 +65,6 @@ class OpenCLDriver:
 
     @lazy
     def compiler(self) -> DriverCompiler:
-        from tunewell.backends.opencl.compiler import DriverCompiler
-
         return DriverCompiler(self.handle, self.place, self.device.arch)
 
     def is_capturing(self) -> bool:
@@ -104,8 +89,7 @@ class OpenCLDriver:
             raise ArgumentError(f"{name} is an image or shared virtual memory. Pass an array on a buffer.")
         self._require_here(memory.context.devices, name)
         is_writable = not memory.flags & cl.mem_flags.READ_ONLY
-        if (parent := memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)) is not None:
-            memory, offset = parent, offset + memory.get_info(cl.mem_info.OFFSET)
+        memory, offset = root_of(memory, offset)
         if offset % (alignment := self.handle.mem_base_addr_align // 8):
             raise ArgumentError(
                 f"{name} starts {offset} bytes into its buffer, and OpenCL needs a multiple of {alignment}. "
@@ -113,10 +97,7 @@ class OpenCLDriver:
             )
         return Array(value, *layout, (memory.int_ptr << _BUFFER_SHIFT) + offset, "opencl", is_writable)
 
-    def reader(self, value: Any, whole: bool) -> str | None:
-        return key_part(value)
-
-    def uploaded(self, like: Array, host: NDArray[Any]) -> Any:
+    def uploaded(self, like: Array, host: Any) -> Any:
         """A bare buffer has no dtype, so a callback could do nothing with one. It gets a NumPy array."""
         if not is_array(like.given):
             return host.copy()
@@ -144,9 +125,8 @@ class OpenCLDriver:
         return self._private_queue(next(iter(contexts), None))
 
     def direct(
-        self, function: Function, geometry: Geometry, args: Sequence[Any], slow: Callable[..., None]
+        self, function: Any, geometry: Geometry, args: Sequence[Any], slow: Callable[..., None]
     ) -> Callable[..., None] | None:
-        assert isinstance(function, LoadedKernel)
         arrays = [each for each in args if is_array(each)]
         queues = {each.queue for each in arrays} | {
             each for each in args if isinstance(each, cl.CommandQueue)
@@ -178,6 +158,9 @@ class OpenCLDriver:
                 f"{name} is on {its_devices[0].name}, and the kernel runs on {self.handle.name}. {remedy} "
                 "make the arrays on the kernel's."
             )
+
+
+_opened = once(OpenCLDriver)
 
 
 def _is_in_order(queue: Any) -> bool:

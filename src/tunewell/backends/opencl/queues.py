@@ -8,23 +8,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tunewell.backends.gpu.protocol import (
-    LOCAL,
-    POINTER,
-    QUEUE,
-    Code,
-    DeviceError,
-    Function,
-    Geometry,
-    Memory,
-)
+from tunewell.backends.gpu.protocol import LOCAL, POINTER, QUEUE, Code, DeviceError, Geometry, Memory
 from tunewell.backends.opencl.devices import cl, is_array, translated
 from tunewell.core.arrays import Array
 from tunewell.core.state import in_forked_child
 
 _forked: list[bool] = []
+in_forked_child(lambda: _forked.append(True))
 
-# Whatever goes wrong before the launch is made, the slow way finds it again and words it.
+# If anything goes wrong before the launch is made, `slow` meets the same fault and reports it.
 _LAUNCH = """
 def launch({names}):
     try:
@@ -48,7 +40,7 @@ class LoadedKernel:
         program = cl._cl._Program(context, [device], [code.image])
         program._build(b"", [device])
         self.kernel, self.slots = cl.Kernel(program, code.entry), slots
-        self.lock = threading.Lock()  # Its arguments are set one by one, before each launch.
+        self.lock = threading.RLock()
         info = cl.kernel_work_group_info
         self.most_threads: int = self.kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)
         self.static_shared: int = self.kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device)
@@ -76,7 +68,7 @@ class CommandQueue:
         self.queue, self._device, self.is_private = queue, device, is_private
         self.context, self.handle = queue.context, queue.int_ptr
 
-    def load(self, code: Code, slots: str) -> Function:
+    def load(self, code: Code, slots: str) -> LoadedKernel:
         with translated():
             return LoadedKernel(self.context, self._device, code, slots)
 
@@ -89,13 +81,12 @@ class CommandQueue:
 
     def locate(self, array: Array) -> tuple[Memory, int]:
         given = array.given
-        return (given.base_data, given.offset) if hasattr(given, "base_data") else (given, 0)
+        return (given.base_data, given.offset) if is_array(given) else (given, 0)
 
     def pointer(self, memory: Memory, offset: int, size: int) -> Any:
         if not offset or memory is None:
             return memory
-        if (parent := memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)) is not None:
-            memory, offset = parent, offset + memory.get_info(cl.mem_info.OFFSET)
+        memory, offset = root_of(memory, offset)
         if offset % (alignment := self._device.mem_base_addr_align // 8):
             raise DeviceError(
                 f"An array overlaps an output {offset % alignment} bytes off the device's alignment of "
@@ -123,11 +114,18 @@ class CommandQueue:
         with translated():
             cl.enqueue_fill_buffer(self.queue, memory, bytes(1 if size % 16 else 16), 0, size)
 
-    def launch(self, function: Function, geometry: Geometry, values: Sequence[Any]) -> None:
-        self._enqueued(function, geometry, values)
+    def launch(self, function: Any, geometry: Geometry, values: Sequence[Any]) -> Any:
+        waiting = iter(values)
+        with function.lock, translated():
+            for position, code in enumerate(function.slots):
+                value = local_memory(geometry) if code == LOCAL else next(waiting)
+                function.kernel.set_arg(
+                    position, value if code in (LOCAL, POINTER) else struct.pack(code, value)
+                )
+            return cl.enqueue_nd_range_kernel(self.queue, function.kernel, *work_sizes(geometry))
 
-    def timed(self, function: Function, geometry: Geometry, values: Sequence[Any]) -> Callable[[], float]:
-        event = self._enqueued(function, geometry, values)
+    def timed(self, function: Any, geometry: Geometry, values: Sequence[Any]) -> Callable[[], float]:
+        event = self.launch(function, geometry, values)
 
         def elapsed() -> float:
             with translated(has_run=True):
@@ -142,28 +140,18 @@ class CommandQueue:
 
     finish_earlier_work = finish  # A driver does not list the other queues.
 
-    def _enqueued(self, function: Function, geometry: Geometry, values: Sequence[Any]) -> Any:
-        assert isinstance(function, LoadedKernel)
-        waiting = iter(values)
-        with function.lock, translated():
-            for position, code in enumerate(function.slots):
-                value = local_memory(geometry) if code == LOCAL else next(waiting)
-                function.kernel.set_arg(
-                    position, value if code in (LOCAL, POINTER) else struct.pack(code, value)
-                )
-            return cl.enqueue_nd_range_kernel(self.queue, function.kernel, *work_sizes(geometry))
-
 
 def _host(address: int, size: int) -> Any:
     return (ctypes.c_char * size).from_address(address)
 
 
-@in_forked_child
-def _note_fork() -> None:
-    _forked.append(True)
+def root_of(memory: Memory, offset: int) -> tuple[Memory, int]:
+    """The same place in the buffer that `memory` is a part of, if it is a part of one."""
+    parent = memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    return (memory, offset) if parent is None else (parent, offset + memory.get_info(cl.mem_info.OFFSET))
 
 
-def key_part(value: Any) -> str | None:
+def key_part(value: Any, whole: bool) -> str | None:
     """What the warm key holds of such a value. A launch keeps the queues and the context that these name."""
     if isinstance(value, cl.CommandQueue):
         return "{0}.int_ptr"

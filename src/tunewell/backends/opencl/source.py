@@ -46,11 +46,7 @@ class OpenCL(GpuSource):
         # PoCL's bitcode comes first, and names a temporary file.
         return image[max(image.find(b"\x7fELF"), 0) :] if image.startswith(b"poclbin") else image
 
-
-def describe() -> str:
-    """The device that would be used, for `doctor`. Raises `Error` with the remedy."""
-    from tunewell.backends.opencl.driver import open_driver
-
-    driver = open_driver()
-    caveat = " (OpenCL has not yet been run on a GPU by tunewell's authors)" if driver.cache_bytes else ""
-    return f"{driver.device.key}, through {driver.compiler.label}{caveat}"
+    def _describe(self) -> str:
+        driver = self._driver()
+        caveat = " (OpenCL has not yet been run on a GPU by tunewell's authors)" if driver.cache_bytes else ""
+        return f"{driver.device.key}, through {driver.compiler.label}{caveat}"

@@ -18,14 +18,13 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.accelerator import Accelerator
-from tunewell.backends.protocol import Refused, Variant
+from tunewell.backends.protocol import Variant
 from tunewell.backends.triton.configs import Configs
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.call import Call, Launching, TrialRun
 from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import canonical, plain
 from tunewell.core.state import count
-from tunewell.toolchain.binaries import Shelf
 from tunewell.toolchain.triton_faults import is_passing, with_one_retry
 
 _QUANTILES = (0.5, 0.2, 0.8)
@@ -134,14 +133,12 @@ class Launch(Launching):
         return float(median) if isinstance(median, numbers.Real) or is_tensor(median) else math.nan
 
 
-class TritonVariant:
+class TritonVariant(Variant):
     """Triton keeps the binaries, and picks one for the arguments at each launch."""
 
     def __init__(self, kernel: Any, config: Any, binary: Any, gpu: Accelerator | None = None) -> None:
         self._kernel, self.config, self._binary, self._gpu = kernel, config, binary, gpu
         self.identity = id(config)
-        self.binary: list[str] = []
-        self.is_shipped = False
 
     def launcher(self) -> Callable[..., Any]:
         if self._gpu and self._binary is not None:  # A `jit_cache_hook` can keep Triton from compiling.
@@ -151,12 +148,6 @@ class TritonVariant:
             except OutOfResources as error:
                 raise BuildError(_reason(error)) from error
         return self._launch
-
-    def quick_launcher(self, shelf: Shelf, refused: Refused) -> Callable[..., Any]:
-        return self.launcher()
-
-    def remote(self, call: Call, shelf: Shelf) -> None:
-        return None
 
     def _launch(self, *args: Any, **kwargs: Any) -> Any:
         kwargs |= self.config.all_kwargs()

@@ -11,7 +11,8 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from tunewell.backends.accelerator import Accelerator, HostWithTorch, accelerator_at
-from tunewell.backends.protocol import Gate, OnMiss, Probes, Program, Sensitivity, Source, Watch
+from tunewell.backends.protocol import Program, Sensitivity, Source
+from tunewell.backends.python import CallerProgram
 from tunewell.backends.triton.accesses import accesses_of
 from tunewell.backends.triton.configs import Configs, unwrapped
 from tunewell.backends.triton.launch import (
@@ -22,7 +23,6 @@ from tunewell.backends.triton.launch import (
     recorded_launch,
     replayed,
 )
-from tunewell.backends.warm_keys import PythonGate
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
 from tunewell.core.call import Call, Place
 from tunewell.core.domain import Outline, Parameter
@@ -63,8 +63,8 @@ class Triton(Source):
         return TritonProgram(kernel, *self._given, parameters, key)
 
 
-class TritonProgram(Program):
-    has_replay = True
+class TritonProgram(CallerProgram):
+    has_outlines = has_replay = True
 
     def __init__(
         self,
@@ -203,14 +203,6 @@ class TritonProgram(Program):
         if self.accelerator():
             self._jitted.device_caches[triton.runtime.driver.active.get_current_device()]
         return ()
-
-    def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
-        return PythonGate(self.names, watch, miss)
-
-    def device_probes(self) -> Probes:
-        from tunewell.backends.c.probes import cpu_probes
-
-        return cpu_probes()
 
     def record(self, call: Call, configs: Iterable[Config]) -> dict[str, Any]:
         launch = launch_of(call)

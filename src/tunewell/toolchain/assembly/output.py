@@ -16,8 +16,7 @@ from tunewell.toolchain.assembly.functions import (
     plain_name,
     reached,
 )
-from tunewell.toolchain.commands import run_command
-from tunewell.toolchain.compile import compiling_file
+from tunewell.toolchain.commands import compiling_file, run_command
 
 _VECTOR_REGISTER = r"\b[xyz]mm(\d+)|\b[vz](\d+)\.|[ ,][qds](\d+)\b"  # x86, then Arm
 _ADDRESSES = r"(?m)^\s*\.(?:quad|xword|(?:global|const) .*=)(.*)"  # In data.
@@ -28,10 +27,13 @@ _SECTION_TABLE = struct.Struct("<40xQ10xHH2x")  # Its offset, the size of an ent
 
 
 class Output:
-    """`entry` is the kernel's symbol. What it cannot reach does not count."""
+    """What a compiler made of one config. Only what `entry`, the kernel's symbol, can reach counts.
 
-    def __init__(self, assembly: str, entry: str, log: str) -> None:
-        self.assembly, self._entry, self.log = assembly, entry, log
+    `assembly` is empty if the driver shows none. `shared_memory` is the driver's own figure, if it has one.
+    """
+
+    def __init__(self, assembly: str, entry: str, log: str, shared_memory: int | None = None) -> None:
+        self.assembly, self._entry, self.log, self._shared_memory = assembly, entry, log, shared_memory
 
     @lazy
     def _all(self) -> dict[str, Routine]:
@@ -66,7 +68,8 @@ class Output:
             if is_amdgpu(self.assembly)
             else self._of_cpu
         )
-        registers, spills, shared_memory = read() if self.assembly else (None, None, None)
+        registers, spills, shared = read() if self.assembly else (None, None, None)
+        shared_memory = shared if self._shared_memory is None else self._shared_memory
         calls = self.calls if self.assembly else None
         return {"registers": registers, "spills": spills, "shared_memory": shared_memory, "calls": calls}
 

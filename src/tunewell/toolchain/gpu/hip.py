@@ -11,23 +11,16 @@ from collections.abc import Sequence
 from tunewell.core.errors import BuildError, Error, NoCompiler, did_you_mean
 from tunewell.core.records import digest
 from tunewell.core.state import lazy, once
-from tunewell.toolchain.commands import run_command
-from tunewell.toolchain.compile import compiling_file, product
-from tunewell.toolchain.compiler import (
-    ASKING_SECONDS,
-    Compiler,
-    environment_digest,
-    find_compiler,
-    program_digest,
-    searched_folders,
-)
+from tunewell.toolchain.commands import compiling_file, product, run_command
+from tunewell.toolchain.compiler import Compiler, find_compiler, program_digest, searched_folders
 from tunewell.toolchain.gpu.protocol import (
+    CommandCompiler,
     DeviceCode,
     GpuCompiler,
     Unit,
+    device_code,
     in_toolkit,
     pointed_at,
-    require_kernel,
     with_pointers,
 )
 from tunewell.toolchain.inputs import SystemHeaders
@@ -43,16 +36,16 @@ _DEVICE_CODE = (
 # Every runtime since ROCm 5.3 loads version 5, and a new clang's default only the newest do.
 _WITHOUT_ROCM = ("-nogpulib", "-nogpuinc", "-isystem", _OWN_HEADERS, "-mcode-object-version=5")
 _REMARKS = ("-Rpass-missed=inline", "-Rpass=loop-unroll")
-_ENVIRONMENT = (
-    *("HIPCC_COMPILE_FLAGS_APPEND", "HIP_CLANG_PATH", "HIP_DEVICE_LIB_PATH", "DEVICE_LIB_PATH"),
-    *("HIP_PATH", "HIP_PLATFORM", "ROCM_PATH"),
-)
 
 
-class HipCompiler:
+class HipCompiler(CommandCompiler):
+    _environment = (
+        *("HIPCC_COMPILE_FLAGS_APPEND", "HIP_CLANG_PATH", "HIP_DEVICE_LIB_PATH", "DEVICE_LIB_PATH"),
+        *("HIP_PATH", "HIP_PLATFORM", "ROCM_PATH"),
+    )
+
     def __init__(self, driver: Compiler) -> None:
-        self._driver = driver
-        self.found, self.fingerprint = driver.found, driver.fingerprint
+        super().__init__(driver)
         version = re.search(r"HIP version: (\d+\.\d+)", driver.fingerprint)
         self._has_rocm = bool(version) or bool(re.search("hipcc|amdclang", " ".join(driver.command)))
         self.label = f"hipcc {version[1]}" if version else driver.label
@@ -61,10 +54,7 @@ class HipCompiler:
     @lazy
     def _steps(self) -> str:
         """What it says as it preprocesses nothing. Every clang that knows HIP knows this arch."""
-        if not self.found:
-            return ""
-        command = [*self._command, "--offload-arch=gfx906", "-v", "-E", os.devnull, "-o", os.devnull]
-        return run_command(command, ASKING_SECONDS).errors
+        return self._said(*self._command, "--offload-arch=gfx906", "-v", "-E", os.devnull, "-o", os.devnull)
 
     @lazy
     def _clang(self) -> str:
@@ -74,10 +64,7 @@ class HipCompiler:
 
     @lazy
     def _linker(self) -> str | None:
-        if not self.found:
-            return None
-        name = run_command([self._clang, "-print-prog-name=ld.lld"], ASKING_SECONDS).output.strip()
-        return shutil.which(name)
+        return shutil.which(self._said(self._clang, "-print-prog-name=ld.lld").partition("\n")[0])
 
     @lazy
     def _programs_digest(self) -> str:
@@ -93,18 +80,14 @@ class HipCompiler:
         headers = SystemHeaders([_RUNTIME_HEADER], self.include_folders).digest
         return digest(self._driver.content, headers, *map(program_digest, programs))
 
-    @property
-    def identity(self) -> str:
-        return digest(self.fingerprint, self._programs_digest, environment_digest(*_ENVIRONMENT))
-
-    @property
+    @lazy
     def include_folders(self) -> Sequence[str]:
         return tuple(dict.fromkeys(searched_folders(self._steps)))
 
     @lazy
     def _archs(self) -> list[str]:
-        answer = run_command([self._clang, _TARGET, "-nogpulib", "--print-supported-cpus"], ASKING_SECONDS)
-        return re.findall(r"(?m)^\s+(gfx[\w-]+)", answer.output + answer.errors)
+        listed = self._said(self._clang, _TARGET, "-nogpulib", "--print-supported-cpus")
+        return re.findall(r"(?m)^\s+(gfx[\w-]+)", listed)
 
     def require(self, arch: str) -> None:
         remedy = "Install ROCm, or clang-22 and lld-22, or name a compiler with `compiler=`."
@@ -135,10 +118,8 @@ class HipCompiler:
                 image = product(run_command([*assemble, "-o", linked], seconds, scratch), linked, scratch)
             except BuildError as error:
                 raise type(error)(f"{error}{self._advice(str(error))}") from None
-        entry, *names = pointed_at(unit, assembly)
-        require_kernel(unit, entry, assembly)
         log = compiled.errors.replace(scratch, "")
-        return DeviceCode(image, entry, dict(zip(unit.symbols, names, strict=True)), assembly, log)
+        return device_code(unit, image, pointed_at(unit, assembly), assembly, log)
 
     def _advice(self, complaint: str) -> str:
         if self._has_rocm or not re.search(

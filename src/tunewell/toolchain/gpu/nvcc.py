@@ -12,33 +12,22 @@ from typing import NamedTuple
 from tunewell.core.errors import NoCompiler
 from tunewell.core.records import digest
 from tunewell.core.state import lazy, once
-from tunewell.toolchain.commands import run_command
-from tunewell.toolchain.compile import compiling_file, product, write_text
-from tunewell.toolchain.compiler import (
-    ASKING_SECONDS,
-    Compiler,
-    environment_digest,
-    find_compiler,
-    program_digest,
-    resolve_target,
-)
+from tunewell.toolchain.commands import compiling_file, product, run_command, write_text
+from tunewell.toolchain.compiler import Compiler, find_compiler, program_digest, resolve_target
 from tunewell.toolchain.gpu.nvidia import own_flags, require_arch, with_one_inline
 from tunewell.toolchain.gpu.nvrtc import Nvrtc, find_library
 from tunewell.toolchain.gpu.protocol import (
     NAME_POINTER,
+    CommandCompiler,
     DeviceCode,
     GpuCompiler,
     Unit,
+    device_code,
     in_toolkit,
     pointed_at,
-    require_kernel,
     with_pointers,
 )
 
-_ENVIRONMENT = (
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
-    *("INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),
-)
 # Private names carry a digest of the temporary file's path, which would make equal code differ.
 _PATH_DIGEST = r"(_INTERNAL_|_GLOBAL__N__)[0-9a-f]{8}(?=_\d+_tunewell_unit_cu_)"
 
@@ -49,22 +38,20 @@ class _Toolkit(NamedTuple):
     host: Compiler  # It preprocesses.
 
 
-class Nvcc:
-    def __init__(self, driver: Compiler) -> None:
-        self._driver = driver
-        self.found, self.fingerprint = driver.found, driver.fingerprint
-        self.label = " ".join(["nvcc", *re.findall(r"\bV(\d+\.[\d.]+)", driver.fingerprint)[:1]])
+class Nvcc(CommandCompiler):
+    _environment = (
+        *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
+        *("INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),
+    )
 
-    def _ask(self, *words: str) -> str:
-        if not self.found:
-            return ""
-        answer = run_command([*self._driver.command, *words], ASKING_SECONDS)
-        return answer.output + answer.errors
+    @lazy
+    def label(self) -> str:
+        return " ".join(["nvcc", *re.findall(r"\bV(\d+\.[\d.]+)", self.fingerprint)[:1]])
 
     @lazy
     def _toolkit(self) -> _Toolkit:
         """What stands behind the command, which may be a script that starts any toolkit."""
-        steps = self._ask("--dryrun", "-cubin", "-x", "cu", os.devnull)
+        steps = self._said(*self._driver.command, "--dryrun", "-cubin", "-x", "cu", os.devnull)
         settings = dict(re.findall(r"(?m)^#\$ (\w+)=(.*)$", steps))
         programs = [shutil.which(name, path=settings.get("PATH")) for name in ("nvcc", "cicc", "ptxas")]
         device_library = os.path.join(settings.get("NVVMIR_LIBRARY_DIR", ""), "libdevice.10.bc")
@@ -80,17 +67,15 @@ class Nvcc:
         programs, _, host = self._toolkit
         return digest(self._driver.content, host.fingerprint, host.content, *map(program_digest, programs))
 
-    @property
-    def identity(self) -> str:
-        return digest(self.fingerprint, self._programs_digest, environment_digest(*_ENVIRONMENT))
-
-    @property
+    @lazy
     def include_folders(self) -> Sequence[str]:
         return (*self._toolkit.folders, *resolve_target(self._toolkit.host, "c++", ()).search)
 
     @lazy
     def _archs(self) -> set[int]:
-        return set(map(int, re.findall(r"(?m)^sm_(\d+)$", self._ask("--list-gpu-code"))))
+        return set(
+            map(int, re.findall(r"(?m)^sm_(\d+)$", self._said(*self._driver.command, "--list-gpu-code")))
+        )
 
     def require(self, arch: str) -> None:
         if not self.found:
@@ -118,12 +103,11 @@ class Nvcc:
             )
             assembly = product(first, ptx, scratch).decode(errors="replace").replace(scratch, "")
             assembly = re.sub(_PATH_DIGEST, r"\g<1>00000000", assembly)
-            entry, *names = pointed_at(unit, assembly)
-            require_kernel(unit, entry, assembly)
+            names = pointed_at(unit, assembly)
             write_text(ptx, assembly := re.sub(rf"(?m)^.*\b{NAME_POINTER}\d.*\n", "", assembly))
             second = run_command([*command, "-cubin", "-Xptxas=-v", ptx, "-o", cubin], seconds, scratch)
             image, log = product(second, cubin, scratch), (first.errors + second.errors).replace(scratch, "")
-        return DeviceCode(image, entry, dict(zip(unit.symbols, names, strict=True)), assembly, log)
+        return device_code(unit, image, names, assembly, log)
 
 
 # Each compiler is examined once in a process.

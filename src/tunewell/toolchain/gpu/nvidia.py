@@ -60,6 +60,5 @@ def with_one_inline(unit: Unit, build: Callable[[Unit], DeviceCode]) -> DeviceCo
     except BuildError as error:
         if "duplicate specifier" not in str(error):
             raise
-    return build(
-        unit._replace(text=unit.text.replace(INLINE_ALWAYS, ALWAYS))
-    )  # It is in a header or a macro.
+    # The function's own `inline` is in a header or a macro.
+    return build(unit._replace(text=unit.text.replace(INLINE_ALWAYS, ALWAYS)))

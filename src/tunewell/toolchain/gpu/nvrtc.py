@@ -16,12 +16,11 @@ from tunewell.core.device_lock import compiling
 from tunewell.core.errors import BuildError, Error, MissingExtra, NoCompiler
 from tunewell.core.records import digest
 from tunewell.core.state import lazy
-from tunewell.toolchain.commands import Outcome
-from tunewell.toolchain.compile import failure
+from tunewell.toolchain.commands import ASKING_SECONDS, Outcome, failure
 from tunewell.toolchain.compile_pool import ask
-from tunewell.toolchain.compiler import ASKING_SECONDS, CALLER, program_digest
+from tunewell.toolchain.compiler import CALLER, program_digest
 from tunewell.toolchain.gpu.nvidia import own_flags, require_arch, with_one_inline
-from tunewell.toolchain.gpu.protocol import DeviceCode, Unit, addresses, require_kernel
+from tunewell.toolchain.gpu.protocol import DeviceCode, GpuCompiler, Unit, addresses, device_code
 
 _STAND_INS = os.path.join(os.path.dirname(__file__), "nvrtc_include")  # It has no C library of its own.
 _NEWER_OPTIONS = {
@@ -42,7 +41,7 @@ _HEADERS_BESIDE = ("../include", *(f"../../{each}/include" for each in _CUDA_12_
 _LANDMARKS = ("cuda_fp16.h", "crt/mma.h", "nv/target", "cuda/std/cstdint")
 
 
-class Nvrtc:
+class Nvrtc(GpuCompiler):
     def __init__(self, library: str | None) -> None:
         self._library = library or ""
         self.found = os.path.isfile(self._library)
@@ -66,13 +65,13 @@ class Nvrtc:
         folder = glob.escape(os.path.dirname(self._library))
         return sorted(glob.glob(os.path.join(folder, "libnvrtc-builtins.so*"))) if self.found else []
 
-    @property
+    @lazy
     def label(self) -> str:
         """Where the name of its companion tells the version, a look-up starts no process."""
         versions = re.findall(r"(?m)\.so\.(\d+\.\d+)$", "\n".join(self._builtins))
         return f"NVRTC {versions[0] if len(versions) == 1 else self._about[0]}".strip()
 
-    @property
+    @lazy
     def fingerprint(self) -> str:
         return self.label
 
@@ -108,15 +107,10 @@ class Nvrtc:
         text = f'{unit.text}\n\n#line 1 "{CALLER}"\n'.encode(errors="surrogateescape")
         # Quoted headers are looked for beside it, though it is not there.
         path = os.fsencode(os.path.join(unit.folder or _STAND_INS, "tunewell-unit.cu"))
-        request = (
-            path,
-            text,
-            [each.encode() for each in addresses(unit)],
-            [os.fsencode(each) for each in options],
-        )
+        request = path, text, list(map(os.fsencode, addresses(unit))), list(map(os.fsencode, options))
         with compiling():
             status, log, assembly, image, names = self._ask(request, seconds)
-        log, assembly, entry, *names = (
+        log, assembly, *names = (
             each.rstrip(b"\0").decode(errors="replace") for each in (log, assembly, *names)
         )
         if status == _INVALID_OPTION:
@@ -127,8 +121,7 @@ class Nvrtc:
             return self._build(unit, seconds, _ON_THE_DEVICE)
         if status != 0 or not image:
             raise failure(Outcome(status, "", log + self._advice(log)))
-        require_kernel(unit, entry, assembly)
-        return DeviceCode(image, entry, dict(zip(unit.symbols, names, strict=True)), assembly, log)
+        return device_code(unit, image, names, assembly, log)
 
     def _has_met_host_functions(self, log: str) -> bool:
         """Headers such as cuda.h declare some beside their types, and NVRTC refuses even a declaration."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tunewell.core.errors import BuildError
-from tunewell.toolchain.compiler import CALLER
+from tunewell.core.records import digest
+from tunewell.toolchain.commands import run_command
+from tunewell.toolchain.compiler import CALLER, Compiler, environment_digest
 
 NAME_POINTER = "tunewell_name_"
 
@@ -33,33 +36,43 @@ class DeviceCode(NamedTuple):
     log: str  # The compiler's warnings, its remarks on hints, and its count of registers.
 
 
-class GpuCompiler(Protocol):
+class GpuCompiler(ABC):
     """Its methods are safe in any thread. One that is not `found` answers all but `require` and `build`."""
 
-    @property
-    def found(self) -> bool: ...
+    found: bool
+    label: str  # A few words for people, such as `NVRTC 13.0`.
+    fingerprint: str  # What decisions know it by: its version text, with no path.
+    include_folders: Sequence[str]  # Where it finds the headers that are not the source's own.
 
     @property
-    def label(self) -> str:
-        """A few words for people, such as `NVRTC 13.0`."""
-
-    @property
-    def fingerprint(self) -> str:
-        """What decisions know it by: its version text, with no path."""
-
-    @property
+    @abstractmethod
     def identity(self) -> str:
         """What binaries know it by as well: a digest of its programs, own headers and environment."""
 
-    @property
-    def include_folders(self) -> Sequence[str]:
-        """Where it finds the headers that are not the source's own."""
-
+    @abstractmethod
     def require(self, arch: str) -> None:
         """Raises `NoCompiler` if it is not `found`, and `Error` if it cannot build for `arch`."""
 
+    @abstractmethod
     def build(self, unit: Unit, seconds: float) -> DeviceCode:
         """Raises as `require` does, or `BuildError`, which is a `Rejected` if it would be said again."""
+
+
+class CommandCompiler(GpuCompiler):
+    """One that is run as a command, as nvcc and hipcc are."""
+
+    _environment: Sequence[str]  # The variables that change what it makes.
+    _programs_digest: str  # Of all that the command starts.
+
+    def __init__(self, driver: Compiler) -> None:
+        self._driver, self.found, self.fingerprint = driver, driver.found, driver.fingerprint
+
+    @property
+    def identity(self) -> str:
+        return digest(self.fingerprint, self._programs_digest, environment_digest(*self._environment))
+
+    def _said(self, *command: str) -> str:
+        return "".join(run_command(command)[1:]) if self.found else ""
 
 
 def addresses(unit: Unit) -> list[str]:
@@ -91,9 +104,11 @@ def pointed_at(unit: Unit, assembly: str) -> list[str]:
     return [found[str(number)] for number in range(len(found))]
 
 
-def require_kernel(unit: Unit, symbol: str, assembly: str) -> None:
-    if not re.search(rf"\.(?:entry|amdhsa_kernel)\s+{re.escape(symbol)}[\s(]", assembly):
+def device_code(unit: Unit, image: bytes, names: Sequence[str], assembly: str, log: str) -> DeviceCode:
+    """`names` are the symbols behind the unit's `addresses`. The first must be a kernel."""
+    if not re.search(rf"\.(?:entry|amdhsa_kernel)\s+{re.escape(names[0])}[\s(]", assembly):
         raise BuildError(f"{unit.entry} is not a kernel. Mark it `__global__`, or name one with `entry=`.")
+    return DeviceCode(image, names[0], dict(zip(unit.symbols, names[1:], strict=True)), assembly, log)
 
 
 def in_toolkit(program: str, variables: tuple[str, ...], usual: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -11,11 +12,8 @@ from ctypes import c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from typing import Any
 
 from tunewell.backends.capture import loaded_hip_runtime
-from tunewell.backends.cuda.api import Api, Card, set_masks
-from tunewell.backends.cuda.driver import StreamDriver, driver_of
-from tunewell.backends.gpu.protocol import Limits
-from tunewell.core.device import Device
-from tunewell.core.state import once
+from tunewell.backends.cuda.api import Api
+from tunewell.backends.cuda.driver import driver_of
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 _MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
@@ -51,18 +49,17 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "FuncGetAttribute": ([c_int], c_int, c_void_p),
     "LaunchKernel": ("ModuleLaunchKernel", c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
 }
-# Of hipDeviceAttribute_t.
-_L2_BYTES, _BLOCK_X, _GRID_X, _THREADS, _UNITS, _SHARED_BYTES = 19, 26, 29, 56, 63, 74
-_DEVICE_ORDINAL = 9  # of hipPointer_attribute
-_MOST_THREADS_ALONG = 2**32 - 1  # A launch states its size in threads, in 32 bits for each axis.
-# The Infinity Cache lies behind the L2, and no attribute tells of it. These are the largest of each family.
-_INFINITY_CACHES = {
-    "gfx94": 256 << 20,
-    "gfx95": 256 << 20,
-    "gfx103": 128 << 20,
-    "gfx11": 96 << 20,
-    "gfx12": 64 << 20,
+# hipDeviceAttribute_t, by CUDA's names.
+_ATTRIBUTES = {
+    "L2_CACHE_SIZE": 19,
+    **{f"MAX_BLOCK_DIM_{axis}": number for number, axis in enumerate("XYZ", 26)},
+    **{f"MAX_GRID_DIM_{axis}": number for number, axis in enumerate("XYZ", 29)},
+    "MAX_THREADS_PER_BLOCK": 56,
+    "MULTIPROCESSOR_COUNT": 63,
+    "MAX_SHARED_MEMORY_PER_BLOCK": 74,
 }
+# The Infinity Cache lies behind the L2. These are the MiB of the largest in each family.
+_INFINITY_CACHES = {"gfx94": 256, "gfx95": 256, "gfx103": 128, "gfx11": 96, "gfx12": 64}
 
 
 class Runtime(Api):
@@ -71,6 +68,9 @@ class Runtime(Api):
     runtime, seen_devices, opts_in = "HIP", "HIP_VISIBLE_DEVICES", False
     launch_name, context_name = "hipModuleLaunchKernel", "hipGetDevice"
     capture_mode_name = "hipThreadExchangeStreamCaptureMode"
+    device_ordinal = 9
+    threads_along = 2**32 - 1  # A launch states its size in threads, in 32 bits for each axis.
+    hidden_caches = {family: size << 20 for family, size in _INFINITY_CACHES.items()}  # noqa: RUF012
 
     def __init__(self, path: str | None) -> None:
         rocm = os.path.join(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib")
@@ -115,12 +115,8 @@ class Runtime(Api):
         return f"{major}.{rest // 100_000}"
 
     def masks(self) -> Mapping[str, str | None]:
-        """As they were. Many of AMD's cards cannot be named by a UUID."""
+        """The variables as they were at the start, since many of AMD's cards cannot be named by a UUID."""
         return self._masks
-
-    def index_of_memory(self, address: int) -> int | None:
-        status, index = self.attempt("PointerGetAttribute", _DEVICE_ORDINAL, address)
-        return None if status else int(index)
 
     def current_context(self) -> int:
         return self.current_index()
@@ -134,12 +130,11 @@ class Runtime(Api):
     def make_current(self, context: int) -> None:
         self.call("SetDevice", context)
 
-    def device(self, index: int) -> Device:
+    def name(self, index: int) -> str:
         self.call("DeviceGetName", name := ctypes.create_string_buffer(256), len(name), index)
-        memory, units = self.call("DeviceTotalMem", index), self._attribute(index, _UNITS)
-        return Device("hip", name.value.decode(errors="replace"), self._arch(index), memory, units)
+        return name.value.decode(errors="replace")
 
-    def _arch(self, index: int) -> str:
+    def arch(self, index: int) -> str:
         """Only the device's properties have it. Their layout varies, so it is found by its spelling."""
         properties = ctypes.create_string_buffer(1 << 14)
         read = (
@@ -155,29 +150,9 @@ class Runtime(Api):
         found = ctypes.create_string_buffer(16)
         return b"" if self.attempt("DeviceGetUuid", found, index)[0] else found.raw
 
-    def limits(self, index: int) -> Limits:
-        def triple(first: int) -> tuple[int, int, int]:
-            # Some releases give 2**32 - 1, which an int cannot hold.
-            x, y, z = (self._attribute(index, first + axis) % 2**32 for axis in range(3))
-            return x, y, z
-
-        threads, shared = self._attribute(index, _THREADS), self._attribute(index, _SHARED_BYTES)
-        return Limits(threads, triple(_BLOCK_X), triple(_GRID_X), shared, _MOST_THREADS_ALONG)
-
-    def cache_bytes(self, index: int) -> int:
-        arch = self._arch(index)
-        behind = [size for family, size in _INFINITY_CACHES.items() if arch.startswith(family)]
-        return max([self._attribute(index, _L2_BYTES), *behind])
-
-    def _attribute(self, index: int, attribute: int) -> int:
-        return int(self.call("DeviceGetAttribute", attribute, index))
+    def attribute(self, index: int, name: str) -> int:
+        # For a grid, some releases give 2**32 - 1, which an int cannot hold.
+        return int(self.call("DeviceGetAttribute", _ATTRIBUTES[name], index)) % 2**32
 
 
-_runtime = once(Runtime)
-
-
-def open_driver(card: Card | None = None) -> StreamDriver:
-    """The current device, unless `card` is the one that a driver's `address` gave."""
-    if card:
-        set_masks(card[1])
-    return driver_of(_runtime(card and card[0]), card)
+open_driver = functools.partial(driver_of, Runtime)

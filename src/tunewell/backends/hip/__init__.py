@@ -1,1 +1,0 @@
-"""HIP kernels: what differs from CUDA."""
