@@ -7,7 +7,7 @@ import torch
 from projects import SAXPY, ones, saxpy, statuses
 
 import tunewell as tw
-from tunewell.backends.c import program
+from tunewell.backends.native import program
 
 pytestmark = pytest.mark.usefixtures("primed")
 ONE = tw.Space({"UNUSED": [0]})

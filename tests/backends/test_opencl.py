@@ -371,7 +371,7 @@ say([os.waitstatus_to_exitcode(os.wait()[1]), call()])
 
 def test_peaks_and_the_line_for_doctor(home):
     program = saxpy()._declaration.solvers[0].program
-    peaks = program.device_probes().run(Shelf(BinaryCache(home)))
+    peaks = program._source._probes().run(Shelf(BinaryCache(home)))
     assert peaks["gflops"].keys() == {"float32", "float64"}
     assert all(0 < each < 1e6 for each in (*peaks["gflops"].values(), peaks["bandwidth"][-1]["gb_per_s"]))
     assert (

@@ -80,7 +80,7 @@ class Gpu(NamedTuple):
 
     def peaks(self):
         program = self.source(SAXPY)._read("saxpy", {}, ())
-        return program.device_probes().run(Shelf(Home(current_options().home).binaries))
+        return program._source._probes().run(Shelf(Home(current_options().home).binaries))
 
     def ones(self, n=100, dtype=np.float32):
         return self.cupy.asarray(ones(n, dtype))

@@ -41,7 +41,9 @@ def test_only_what_the_kernel_reads_travels(project, monkeypatch):
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr("sys.path", list(sys.path))
     loaded = kernel_files.load_traced("travelling.py:answer", [])[1]
-    names = {os.path.basename(each) for each in loaded.files([]).contents}
+    # Kernels that earlier tests declared may still be alive, and their files travel too.
+    own = [each for each in loaded.files([]).contents if each.startswith(str(project.folder.parent))]
+    names = set(map(os.path.basename, own))
     assert names == {"travelling.py", "answer.c", "outer.h", "inner.h", "extra.o", "table.txt"}
     monkeypatch.setattr(kernel_files, "MOST_BYTES", 100)
     with pytest.raises(tw.Error, match=r"largest is .*travelling\.py"):

@@ -38,5 +38,5 @@ def test_an_illegal_access_ends_only_the_worker():
 
 @pytest.mark.real_time
 def test_the_peaks_are_a_gpu_s(home):
-    peaks = put()._declaration.solvers[0].program.device_probes().run(Shelf(BinaryCache(home)))
+    peaks = put()._declaration.solvers[0].program._source._probes().run(Shelf(BinaryCache(home)))
     assert 100 < peaks["gflops"]["float32"] < 1e6 and 10 < peaks["bandwidth"][-1]["gb_per_s"] < 2e4

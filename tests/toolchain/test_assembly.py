@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewell.toolchain.assembly.functions import INDIRECT, plain_name
 from tunewell.toolchain.assembly.hints import marked_functions
-from tunewell.toolchain.assembly.output import Output
+from tunewell.toolchain.assembly.output import INDIRECT, Output, plain_name
 
 CALLER = """
 float outside(float), last(float), unreached(float);

@@ -176,13 +176,7 @@ class Program(ABC):
 
     def probes(self, call: Call) -> Probes | None:
         """How to measure the limits of the device that this call runs on. None for the CPU."""
-        if call.launching and call.launching.accelerator:
-            return Probes(0, _no_peaks)
-        return self.device_probes()
-
-    def device_probes(self) -> Probes | None:
-        """The same for a call that has no PyTorch tensor on a GPU."""
-        return None
+        return Probes(0, _no_peaks) if call.launching and call.launching.accelerator else None
 
     def record(self, call: Call, configs: Sequence[Config]) -> dict[str, Any]:
         """JSON that a miss must hold, by argument, for what is neither an array nor a scalar.

@@ -13,7 +13,7 @@ import numbers
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunewell.core.errors import Error
 from tunewell.core.expressions import Constraint, Expression, scope_of
@@ -106,20 +106,13 @@ def _value_order(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (-float("inf"), _text(value))
 
 
-class Outline:
+class Outline(NamedTuple):
     """What a `Space` holds. It is apart so that none of it is public."""
 
-    def __init__(
-        self,
-        parameters: dict[str, Parameter],
-        constraints: tuple[Constraint, ...],
-        default: Config | None,
-        listed: list[Config] | None,
-    ) -> None:
-        self.parameters = parameters
-        self.constraints = constraints
-        self.default = default
-        self.listed = listed
+    parameters: dict[str, Parameter]
+    constraints: tuple[Constraint, ...]
+    default: Config | None
+    listed: list[Config] | None
 
     def constrained_by(self, arguments: Iterable[str]) -> set[str]:
         """The parameters whose valid values may depend on these arguments."""
@@ -136,7 +129,7 @@ class Outline:
         kept = [
             each for each in self.constraints if isinstance(each, Expression) and not each.free_names(known)
         ]
-        return Outline(self.parameters, tuple(kept), self.default, self.listed)
+        return self._replace(constraints=tuple(kept))
 
 
 class Domain(ABC):

@@ -53,7 +53,7 @@ class Space:
                 for name, column in columns.items()
             }
         )
-        space._outline.listed = [dict(config) for config in listed]
+        space._outline = space._outline._replace(listed=[dict(config) for config in listed])
         return space
 
     def __repr__(self) -> str:

@@ -106,11 +106,7 @@ class Traced(NamedTuple):
 def _linked(kernel: Tunable) -> Iterator[str]:
     """Reads the kernel's sources, and names the files that only its linker would open."""
     for member in kernel._declaration.solvers:
-        if flags := getattr(getattr(member.program, "text", None), "flags", None):
-            yield from flags.values("")
-            for folder in flags.values("-L"):
-                for name in flags.values("-l"):
-                    yield from map(str, Path(folder).glob(f"lib{name}.*"))
+        yield from member.program.linked_files()
 
 
 def _code(modules: Sequence[Any], installed: Sequence[str]) -> tuple[set[str], list[str]]:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.backends.gpu.arrays import Mirror, mirrors
+from tunewell.backends.gpu.arrays import DeviceArray, Mirror, mirrors
 from tunewell.core.arrays import HostArray, array_of, is_tensor
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError
@@ -45,9 +45,8 @@ class HostMemory:
 
     def __init__(self, call: Call, is_shared: bool) -> None:
         self._call, self.is_shared = call, is_shared
-        self.arrays: dict[int, HostArray] = mirrors(
-            call.arrays.values()
-        )  # By the id of what the caller gave.
+        on_device = [each for each in call.arrays.values() if isinstance(each, DeviceArray)]
+        self.arrays = mirrors(on_device) if on_device else {}  # By the id of what the caller gave.
         self._queue = next((each.queue for each in self.arrays.values() if isinstance(each, Mirror)), None)
         # Where a Python function is among the rivals, it must run on the device too.
         self.always_uploads = self.has_state = bool(self.arrays) and not call.is_for_worker

@@ -12,8 +12,7 @@ from tunewell.core.arrays import Array, array_of
 from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.records import Problem
-from tunewell.toolchain.assembly.functions import functions_in
-from tunewell.toolchain.assembly.output import Output
+from tunewell.toolchain.assembly.output import Output, functions_in
 from tunewell.toolchain.compiler import CALLER
 
 _GCC_COMMENT = r"(?m)^(?:#| *//)(?!APP|NO_APP).*\n|(?<=\S)\t(?:#|//).*"

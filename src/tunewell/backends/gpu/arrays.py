@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -72,9 +72,8 @@ class Mirror(HostArray):
         return self._array.driver.uploaded(self._array, view)
 
 
-def mirrors(arrays: Iterable[Array]) -> dict[int, HostArray]:
-    """Of those that are on a device, by the `id` of what the caller gave. Aliasing and alignment stay."""
-    on_device = [each for each in arrays if isinstance(each, DeviceArray)]
+def mirrors(on_device: Sequence[DeviceArray]) -> dict[int, HostArray]:
+    """Copies on the host, by the `id` of what the caller gave. Aliasing and alignment stay."""
     made: dict[int, HostArray] = {}
     for group in overlapping([each.extent for each in on_device]):
         members = [on_device[position] for position in group]

@@ -217,7 +217,7 @@ class GpuProgram(NativeProgram):
     def gate(self, watch: Watch, miss: OnMiss, shelf: Shelf) -> Gate:
         return self._source._gate(self.binder, watch, miss, shelf)
 
-    def device_probes(self) -> Probes:
+    def probes(self, call: Call) -> Probes:
         return self._source._probes()
 
     def listing(self, config: Config, problem: Problem, shelf: Shelf) -> Output:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 import operator
@@ -250,14 +249,7 @@ def _dense_order(array: Array) -> str:
     if isinstance(array, HostArray):
         flags = array.view.flags
         return "" if not flags.aligned else "C" if flags.c_contiguous else "F" if flags.f_contiguous else ""
-    axes = [each for each in zip(array.shape, array.strides, strict=True) if each[0] > 1 and array.size]
-    for order, inner_first in ("C", axes[::-1]), ("F", axes):
-        steps = itertools.accumulate([length for length, _ in inner_first], operator.mul, initial=1)
-        if all(
-            stride == step * array.itemsize for (_, stride), step in zip(inner_first, steps, strict=False)
-        ):
-            return order
-    return ""
+    return array.order if array.is_dense and array.order in ("C", "F") else ""
 
 
 def _sized(array: Array) -> object:

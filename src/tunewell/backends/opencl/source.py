@@ -9,8 +9,7 @@ from tunewell.core.errors import Error
 
 if TYPE_CHECKING:
     from tunewell.backends.gpu.protocol import Driver, Geometry
-    from tunewell.backends.opencl.compiler import DriverCompiler
-    from tunewell.backends.opencl.driver import OpenCLDriver
+    from tunewell.backends.opencl.driver import DriverCompiler, OpenCLDriver
 
 
 class OpenCL(GpuSource):

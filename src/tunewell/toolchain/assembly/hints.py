@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from tunewell.core.hints import Inline
-from tunewell.toolchain.assembly.functions import PARENTHESES, plain_name
-from tunewell.toolchain.assembly.output import Output
+from tunewell.toolchain.assembly.output import PARENTHESES, Output, plain_name
 
 _NOT_DECLARED = {"__attribute__", "__declspec", "__launch_bounds__", "__align__", "alignas", "decltype"}
 _NOT_UNROLLED = r"(?i)(loop (?:was )?not unrolled.*?)(?: \[-W.*)?$"
