@@ -107,6 +107,11 @@ def test_f16_f17_wrong_candidates_are_rejected_with_a_reason_and_rounding_is_not
         assert any(reason in (each.reason or "") for each in decision.measurements)
 
 
+def test_under_reproducible_a_config_that_rounds_otherwise_never_runs(add, capsys):
+    assert add((4, 0), reproducible=True, progress=True).tune(64, ones(), ones()).config == {"FAULT": 4}
+    assert "slower to be reproducible" in capsys.readouterr().err
+
+
 def test_torch_tensors_and_keywords(add):
     import torch
 

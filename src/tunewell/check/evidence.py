@@ -49,14 +49,17 @@ class Finding(NamedTuple):
     conditions: frozenset[str] = frozenset()  # It is trusted only for as long as the data meets these.
 
 
-def verdict(held: Iterable[Evidence], sizes: Sizes, holds: Callable[[str], bool]) -> Finding:
-    """For a call with these sizes, from the evidence on one config in one scope."""
+def verdict(held: Iterable[Evidence], sizes: Sizes, holds: Callable[[str], bool], *beside: Config) -> Finding:
+    """For a call with these sizes, from the evidence on one config in one scope.
+
+    The tiles of the configs `beside` it tell sizes apart too.
+    """
     history = sorted(held, key=lambda each: (each.taken, not each.passed))
     if not history:
         return Finding(Verdict.CHECK_FIRST)
     if all(each.passed for each in history) and any(_is_exactly(each, sizes) for each in history):
         return Finding(Verdict.TRUSTED)  # A new process's first call mostly ends here, which saves it time.
-    tiles = own_tiles(history[0].config)
+    tiles = own_tiles(history[0].config, *beside)
     wanted, (passes, failures) = facts_of(sizes, tiles), _standing(history, tiles)
     shown: frozenset[Fact] = frozenset().union(*(facts for facts, _ in passes))
     for failure in failures:

@@ -47,8 +47,8 @@ class Kinds:
         """As `of`, with an `Outline` for each number."""
         return self._outlines.setdefault(name, _Outlines(self, self._traits.get(name, ()), name))
 
-    def learn(self, config: Config) -> None:
-        tiles = all_tiles(own := own_tiles(config))
+    def learn(self, *configs: Config) -> None:
+        tiles = all_tiles(own := own_tiles(*configs))
         if not (tiles <= self._tiles and self._own.issuperset(own)):
             self._tiles, self._own = self._tiles | tiles, self._own.union(own)
             self._numbering = _Numbering(self._tiles, self._own, self._serial)

@@ -110,10 +110,11 @@ def merged(one: Sizes, other: Sizes) -> Sizes:
     return one | {name: sorted({*one.get(name, ()), *values}) for name, values in other.items()}
 
 
-def own_tiles(config: Config) -> tuple[int, ...]:
-    """The whole numbers in a config, any of which may be the size of a tile."""
+def own_tiles(*configs: Config) -> tuple[int, ...]:
+    """The whole numbers in some configs, any of which may be the size of a tile."""
     found = {
         each
+        for config in configs
         for name, value in config.items()
         for each in (value if isinstance(value, list | tuple) else [value])
         if type(each) is int and each > 1 and name not in _NO_TILES

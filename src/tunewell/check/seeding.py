@@ -25,6 +25,7 @@ _PERIOD = 10007  # Repeating a prime number of values is quick, and lines up wit
 _SAMPLED = 512
 _MOSTLY = 0.9
 _LEAST_PADDING = 8  # So many equal values at the end are padding, which hides a dropped tail.
+_OCTAVES = 18  # So a float32 sum cannot hold all the bits of its terms, even if each has only 8.
 _BFLOAT16_STEPS = 128  # Between 1 and 2.
 
 
@@ -65,6 +66,46 @@ def seeded(seed: str, is_signed: bool, is_coarse: bool, scale: int) -> Fill:
         repeat_into(target, abs(values) if "e8m0" in dtype else values)
 
     return fill
+
+
+def spread(seed: str) -> Fill:
+    """Both signs and many magnitudes, so that even a sum of narrow floats rounds, and its order shows."""
+
+    def fill(target: Any) -> None:
+        _fill_signed(target, _spread(seed, min(math.prod(target.shape), _PERIOD)))
+
+    return fill
+
+
+def paired(seed: str, cancels: bool) -> Fill:
+    """As `spread`, with each value twice along every axis. With `cancels`, the second has the other sign.
+
+    A sum along an axis then leaves only its rounding errors, which an output of any precision shows.
+    """
+
+    def fill(target: Any) -> None:
+        values = np.resize(_spread(seed, _PERIOD), [(length + 1) // 2 for length in target.shape])
+        for axis, length in enumerate(target.shape):
+            order = np.argsort(_uniform(f"pairs of {length}", length))
+            values = values.take(order // 2, axis)
+            if cancels and length > 1:
+                signs = np.where(order % 2, -1, order < length - 1)  # One without a partner is zero.
+                values *= signs.reshape(-1, *[1] * (values.ndim - axis - 1))
+        _fill_signed(target, values.reshape(-1))
+
+    return fill
+
+
+def _spread(seed: str, count: int) -> NDArray[np.float64]:
+    return _drawn(seed, count, True, False) * 2.0 ** (2 - _OCTAVES * _uniform(seed + "e", count))
+
+
+def _fill_signed(target: Any, values: NDArray[np.float64]) -> None:
+    dtype = str(dtype_of(target))
+    if is_packed(dtype) or "e8m0" in dtype or dtype.startswith("complex"):
+        seeded(str(values[0]), True, False, 1)(target)
+    else:
+        repeat_into(target, values)
 
 
 def nudged(seed: str, share: float | None = None) -> Fill:

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     selectors: tuple[Path, ...] = ()
     mode: str = "tune"
     inherit: bool = False
+    reproducible: bool = False
     budget: int | Literal["all"] | None = None
     seconds: float | None = None
     timeout: float | None = None
@@ -92,6 +93,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "selectors": (_paths, "a list of paths"),
     "mode": (_mode, "one of " + ", ".join(MODES)),
     "inherit": (_switch, "true or false"),
+    "reproducible": (_switch, "true or false"),
     "budget": (_budget, "a number of configs, at least 1, or 'all'"),
     "seconds": (_duration, "a number of seconds above 0"),
     "timeout": (_duration, "a number of seconds above 0"),

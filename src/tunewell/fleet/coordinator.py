@@ -23,7 +23,7 @@ from tunewell.fleet.search import Campaign
 from tunewell.runtime.offline import Failure, Outcome, Task
 from tunewell.runtime.tunable import Tunable
 
-_SEARCH_OPTIONS = ("budget", "seconds", "timeout", "seed")
+_SEARCH_OPTIONS = ("budget", "seconds", "timeout", "seed", "reproducible")
 _LISTING_SECONDS = 1.0  # How often the scheduler is asked who its workers are.
 _STARTUP_SECONDS = 10.0  # At the start, the longest wait for every worker to load the kernels.
 _LATECOMER_SECONDS = 60.0  # The wait for a worker that is still loading, or to replace the last of a kind.

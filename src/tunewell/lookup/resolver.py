@@ -93,6 +93,8 @@ class Resolver(contextlib.ExitStack):
             or configs.domain.valid_point(in_the_way.config) is not None
         )
         self.checker.close()  # The search needs the room that its copies take.
+        if in_the_way and in_the_way.decision and rungs.is_too_narrow(in_the_way.decision, configs):
+            return plan_for(configs, history, afresh=self._mode == "retune")._replace(replaces=True)
         return plan_for(configs, history, afresh=is_spoilt or self._mode == "retune")
 
     def plan_afresh(self) -> Plan:
@@ -186,6 +188,7 @@ class Resolver(contextlib.ExitStack):
     def _unchecked(self, others: Iterable[Offer] = ()) -> Answer | None:
         """For a call that allows no check: the default, unless that does not build or is wrong."""
         in_order = rungs.default(self._configs)
+        others = () if self._configs.is_reproducible else others
         offers = rungs.valid(
             itertools.chain([next(in_order)], others, in_order), self._configs, self._history
         )

@@ -14,7 +14,6 @@ from tunewell.solvers.configs import Configs, Offer
 
 _MOST_NEIGHBOURS = 1000  # on one device
 _NEIGHBOURS_WITH_RUNNERS_UP = 3
-_MOST_IN_ORDER = 4096
 
 # The key and the store of each problem that this process has tuned again in mode `retune`.
 retuned: set[tuple[str, object]] = set()
@@ -42,9 +41,16 @@ def decided(configs: Configs, history: History) -> Iterator[Offer]:
 
 
 def stands(offer: Offer, configs: Configs, history: History) -> bool:
-    """Where tuning is allowed, a decision whose winner has since failed a search is not kept."""
+    """Where tuning is allowed, a decision is not kept if its winner has failed since, or had few rivals."""
     assert offer.decision is not None
-    return history.catalog.options.mode != "tune" or not history.rules_out(offer.decision.config, configs)
+    return history.catalog.options.mode != "tune" or not (
+        history.rules_out(offer.decision.config, configs) or is_too_narrow(offer.decision, configs)
+    )
+
+
+def is_too_narrow(decision: StoredDecision, configs: Configs) -> bool:
+    """Whether its search left configs out to be reproducible, which this call does not ask for."""
+    return bool(decision.note("reproducible", dict).get("left_out")) and not configs.is_reproducible
 
 
 def stored(history: History, layers: Sequence[Layer]) -> Iterator[Offer]:
@@ -109,14 +115,7 @@ def nearest(configs: Configs, history: History) -> Iterator[Offer]:
 
 
 def default(configs: Configs) -> Iterator[Offer]:
-    """The default, then the rest of the space, in case that does not build or is known to be wrong."""
-    yield Offer(configs.stored(configs.default), "default")
-    import random
-
-    points = configs.domain.listing(_MOST_IN_ORDER) or configs.domain.sample(_MOST_IN_ORDER, random.Random(0))
-    for point in dict.fromkeys([*configs.defaults, *points]):
-        if point != configs.default:
-            yield Offer(configs.stored(point), "default")
+    return (Offer(configs.stored(point), "default") for point in configs.in_order())
 
 
 GUESSING = inherited, predicted, nearest
@@ -139,12 +138,7 @@ def distrusted(configs: Configs, history: History) -> set[str]:
 def baselines(configs: Configs, history: History) -> Iterator[Point]:
     """What other configs may be compared with: the `default` rung, less those that failed a search."""
     failed = {canonical(each.config) for each in latest(history.current_trials()) if each.status != "ok"}
-    for offer in default(configs):
-        if (
-            canonical(offer.config) not in failed
-            and (point := configs.domain.valid_point(offer.config)) is not None
-        ):
-            yield point
+    return (point for point in configs.in_order() if canonical(configs.stored(point)) not in failed)
 
 
 def _runners_up(decision: StoredDecision, measured: Sequence[Measurement]) -> Iterator[tuple[Config, float]]:

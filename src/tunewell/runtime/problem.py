@@ -46,9 +46,8 @@ def bind(
     if is_python:
         actual = _with_known_layout(declaration, call, actual, catalog)
     posed: dict[str, Any] = {"actual": actual, "problem": declaration.keying.bucketed(actual)}
-    return Configs(
-        declaration, call._replace(**posed), {each: own._replace(**posed) for each, own in calls.items()}
-    )
+    calls = {each: own._replace(**posed) for each, own in calls.items()}
+    return Configs(declaration, call._replace(**posed), calls, catalog.options.reproducible)
 
 
 def _accepted(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Solver, Call]:

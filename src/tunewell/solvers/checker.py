@@ -19,14 +19,14 @@ from tunewell.core.domain import Point
 from tunewell.core.errors import Error, TuningError, warn_once
 from tunewell.core.records import NO_PROBLEM, STATUSES, Measurement, canonical, describe
 from tunewell.core.state import count
-from tunewell.solvers.configs import Configs, Offer
+from tunewell.solvers.configs import Configs, Offer, warn_that_it_varies
 
 if TYPE_CHECKING:
     from tunewell.check.cases import Untelling
     from tunewell.measure.executors import Failed
     from tunewell.solvers.examiner import Examiner
 
-_MOST_FAILED_CHECKS = 16  # For one call. After those, only the default is tried.
+_MOST_FAILED_CHECKS, _MOST_WITH_OTHER_BITS = 16, 64  # For one call. After those, only the default is tried.
 _MOST_BASELINES = 8
 _CANNOT_RUN = ("launch_error", "crash", "timeout")
 
@@ -68,7 +68,7 @@ class Checker(contextlib.ExitStack):
         self._ledger, self._standard = configs.declaration.ledger, configs.declaration.standard
         self._examiner: Examiner | None = None
         self._has_read_checks = False
-        self._failed_checks = 0
+        self._failed_checks = self._other_bits = 0
         self._has_refused = False  # Whether a config has been found wrong for this call.
         # Set once a check was needed and none can be made: the fields that every answer then has.
         self._stuck: _Stuck | None = None
@@ -86,8 +86,12 @@ class Checker(contextlib.ExitStack):
         """None if the config must give way."""
         configs, standard = self._configs, self._standard
         solver, is_default = configs.solver(point), point == configs.default
+        note = offer.decision.note("reproducible", dict) if offer.decision and configs.is_reproducible else {}
+        if note.get("repeats") is False:
+            warn_that_it_varies(configs)
+        is_unchecked = standard.check is False and not solver.program.runs_in_worker
         if (is_default and standard.against == "default" and not standard.is_lenient) or (
-            standard.check is False and not solver.program.runs_in_worker
+            is_unchecked and (is_default or not configs.is_reproducible)
         ):
             return self._answer(offer, variant, (point, "needs none"))
         scope, sizes = configs.scope(solver, variant), configs.sizes_to_check(solver)
@@ -180,8 +184,9 @@ class Checker(contextlib.ExitStack):
         return Answer(offer, variant, is_lasting, on_host, expires, suits_any_alignment, basis)
 
     def _finding(self, offer: Offer, point: Point, scope: str, sizes: Sizes) -> Finding:
-        self._configs.declaration.kinds.learn(self._configs.domain.config(point))
-        return verdict((each for each in self._held(offer, point) if each.scope == scope), sizes, self._holds)
+        configs, held = self._configs, self._held(offer, point)
+        configs.declaration.kinds.learn(configs.domain.config(point), *configs.to_equal)
+        return verdict((each for each in held if each.scope == scope), sizes, self._holds, *configs.to_equal)
 
     def _held(self, offer: Offer, point: Point) -> list[Evidence]:
         """What the offer's decision carries on the config, and what this process knows."""
@@ -209,8 +214,8 @@ class Checker(contextlib.ExitStack):
         return is_capturing or (is_tensor(array.given) and holds(condition, array.given))
 
     def _may_check(self, point: Point) -> bool:
-        is_tired = self._failed_checks >= _MOST_FAILED_CHECKS and point != self._configs.default
-        return not self.is_stuck and not is_tired
+        is_tired = self._failed_checks >= _MOST_FAILED_CHECKS or self._other_bits >= _MOST_WITH_OTHER_BITS
+        return not self.is_stuck and (not is_tired or point == self._configs.default)
 
     def _checked(self, offer: Offer, point: Point, earlier: Finding) -> Finding | None:
         """Makes a check and stores it. None if none can be made."""
@@ -219,13 +224,22 @@ class Checker(contextlib.ExitStack):
         if not self._may_check(point) or (examiner := self._examined(point)) is None:
             return None
         count("checks")
-        self._ledger.add(evidence := examiner.evidence(point))
+        evidence = examiner.evidence(point)
+        if point in examiner.with_other_bits and not any(
+            each.passed and each.scope == evidence.scope for each in self._held(offer, point)
+        ):
+            # It has never given the default's bits, so it is not worth a check on each new kind of size.
+            evidence = evidence._replace(sizes={})
+        self._ledger.add(evidence)
         if evidence.passed:
             if earlier.verdict is not Verdict.TRUSTED:
                 self._store(evidence, offer, None)
             return Finding(Verdict.TRUSTED, frozenset(evidence.conditions))
-        self._failed_checks += 1
         self._store(evidence, offer, failure := examiner.failures[point])
+        if point in examiner.with_other_bits:
+            self._other_bits += 1 if examiner.repeats else _MOST_WITH_OTHER_BITS
+            return Finding(Verdict.WRONG)
+        self._failed_checks += 1
         warn_once(
             ("failed", self._configs.name),
             f"{describe(evidence.config)} fails its check for {self._configs}: {failure.reason}. Another "
@@ -307,6 +321,7 @@ class Checker(contextlib.ExitStack):
             **({"conditions": evidence.conditions} if evidence.conditions else {}),
             **({"tuned_ms": offer.time_ms} if offer.time_ms else {}),
             **({"reason": failure.reason} if failure else {}),
+            **({"reproducible": True} if configs.is_reproducible else {}),
         }
         subject = configs.name, configs.device, configs.declaration.build, NO_PROBLEM
         status = failure.status if failure else "ok"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,13 @@ from tunewell.check.kinds import ALIGNMENT, Situation, Sizes, situation_of
 from tunewell.core.arrays import SCALARS
 from tunewell.core.call import Call
 from tunewell.core.domain import Domain, Narrowed, Point, Rivals, domain_of
-from tunewell.core.errors import TuningError
+from tunewell.core.errors import TuningError, warn_once
 from tunewell.core.records import Config, StoredDecision, canonical, describe, digest, plain
 from tunewell.core.state import lazy
 from tunewell.solvers.declaration import Declaration, Solver, as_stored
 from tunewell.toolchain.binaries import Shelf
 
-_MOST_VARIANTS = 4096
+_MOST_VARIANTS = _MOST_IN_ORDER = 4096
 _LONGEST_RECORDED_TEXT = 200
 
 
@@ -44,10 +44,18 @@ class Offer(NamedTuple):
 class Configs:
     """`calls` has the call as each solver that takes it has read it, and `call` is those as one.
 
-    It knows nothing of databases or options. As text it names the call, for messages.
+    With `is_reproducible`, a config is right only if it gives the default's bits.
+    It knows nothing of databases. As text it names the call, for messages.
     """
 
-    def __init__(self, declaration: Declaration, call: Call, calls: Mapping[Solver, Call]) -> None:
+    def __init__(
+        self,
+        declaration: Declaration,
+        call: Call,
+        calls: Mapping[Solver, Call],
+        is_reproducible: bool = False,
+    ) -> None:
+        self.is_reproducible = is_reproducible
         self.declaration, self.name, self.call, self.calls = declaration, declaration.name, call, calls
         self.device = call.place.device.key
         self.program = next(iter(calls)).program
@@ -109,6 +117,19 @@ class Configs:
         """The default of each solver that applies."""
         return self.domain.defaults() if isinstance(self.domain, Rivals) else [self.default]
 
+    def in_order(self) -> Iterator[Point]:
+        """The default, then the rest of the space, in case that does not build or is wrong."""
+        yield self.default
+        import random
+
+        points = self.domain.listing(_MOST_IN_ORDER) or self.domain.sample(_MOST_IN_ORDER, random.Random(0))
+        yield from (point for point in dict.fromkeys([*self.defaults, *points]) if point != self.default)
+
+    @property
+    def to_equal(self) -> list[Config]:
+        """The default if others must give its bits, since its tiles then decide what they must do."""
+        return [self.stored(self.default)] if self.is_reproducible else []
+
     @property
     def depends_on_arguments(self) -> bool:
         """Whether a constraint has read an argument, so that another call may allow other configs."""
@@ -161,11 +182,12 @@ class Configs:
         # A bundled binary is the same on a machine with another compiler, or none.
         code = [build.source, variant.binary[1]] if variant.binary else build
         traits = canonical(self._situation(solver).traits)
-        return digest(self.declaration.standard.digest, self.device, *code, traits)[:16]
+        equals = map(canonical, self.to_equal)
+        return digest(self.declaration.standard.digest, self.device, *code, traits, *equals)[:16]
 
     def sizes_to_check(self, solver: Solver) -> Sizes:
         sizes = self._situation(solver).sizes
-        if self.declaration.standard.check is False:
+        if self.declaration.standard.check is False and not self.is_reproducible:
             # The config only has to run, and of the sizes only an alignment can prevent that.
             return {name: values for name, values in sizes.items() if name.endswith(ALIGNMENT)}
         return sizes
@@ -190,3 +212,11 @@ class Configs:
             elif value is not None and (type(value) in SCALARS or isinstance(value, numbers.Real)):
                 recorded[name] = plain(value)
         return recorded
+
+
+def warn_that_it_varies(configs: Configs) -> None:
+    warn_once(
+        ("varies", configs.name),
+        f"{configs} gives other bits from one run to the next, as a sum by atomics does, so no choice of "
+        "config can make it reproducible. Its default config runs.",
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import random
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT
 from tunewell.catalog.layers import Catalog
+from tunewell.check.bits import Bits, OtherBits
 from tunewell.check.evidence import Evidence
 from tunewell.check.judge import Judge
 from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
@@ -24,11 +26,12 @@ from tunewell.core.state import lazy
 from tunewell.core.version import __version__
 from tunewell.measure.executors import Candidate, Failed, FatalCrash
 from tunewell.measure.runner import Runner
-from tunewell.solvers.configs import Configs
+from tunewell.solvers.configs import Configs, warn_that_it_varies
 from tunewell.toolchain.commands import in_parallel
 
 _MOST_COMPILERS = 32
 _MOST_PEERS = 1024  # The configs among which those with the smallest and largest tiles are sought.
+_MOST_ANCHORS = 64
 _MOST_SHIFTED_BYTES, _MOST_SHIFTED_MS = 1 << 20, 1.0
 
 
@@ -52,6 +55,7 @@ class Examiner(contextlib.ExitStack):
         self.candidates: dict[Point, Candidate] = {}
         self._unbuildable: dict[Point, Failed] = {}
         self._passed: set[Point] = set()
+        self._bits: Bits | None = None
         self._shelf = catalog.shelf(shipped_first)
         self._preparations = [
             job for each in configs.calls for job in each.program.preparations(catalog.shelf())
@@ -114,6 +118,41 @@ class Examiner(contextlib.ExitStack):
         if self.has_passed(point):
             with self.holding_device():
                 self._examine(point, lambda candidate: self.judge.confirm(candidate, again))
+        self.compare_bits(point, thoroughly=True)
+
+    def compare_bits(self, point: Point, thoroughly: bool) -> None:
+        """Under `reproducible`, fails a config that has passed unless it gives the anchor's bits."""
+        if not self.has_passed(point) or (anchor := self.anchor()) is None or not self.has_passed(point):
+            return
+        if self._bits is None or self._bits.anchor is not self.candidates[anchor]:
+            self._bits = Bits(self.standard, self.configs.call, self.runner, self.candidates[anchor])
+        with self.holding_device():
+            self._examine(point, functools.partial(self._bits.require_same, thoroughly=thoroughly))
+        if not self.repeats:
+            warn_that_it_varies(self.configs)
+
+    def anchor(self) -> Point | None:
+        """Under `reproducible`, whose bits the others must give: the default, or the first that works."""
+        if not self.configs.is_reproducible:
+            return None
+        for point in itertools.islice(self.configs.in_order(), _MOST_ANCHORS):
+            if point not in self.failures or point in self.with_other_bits:
+                self.verify([point])
+            if self.has_passed(point):
+                return point
+        raise TuningError(
+            f"None of the first {_MOST_ANCHORS} configs of {self.configs} works, so there are no bits for "
+            "`reproducible` to keep. Give the space a default that works."
+        )
+
+    @property
+    def with_other_bits(self) -> list[Point]:
+        return [point for point, each in self.failures.items() if isinstance(each, OtherBits)]
+
+    @property
+    def repeats(self) -> bool:
+        """False once the anchor has been seen to differ from itself."""
+        return self._bits is None or self._bits.repeats
 
     def has_passed(self, point: Point) -> bool:
         return point in self._passed
@@ -192,7 +231,7 @@ class Examiner(contextlib.ExitStack):
 
     def _at_other_alignments(self, candidate: Candidate, sizes: Sizes, widest: int) -> Sizes:
         """`sizes`, with each ordinary alignment at which the candidate passes too."""
-        tiles = own_tiles(candidate.config)
+        tiles = own_tiles(candidate.config, *self.configs.to_equal)
         addresses = {name: array.address for name, array in self.configs.call.arrays.items() if array.size}
         for wanted in ordinary_placements(list(addresses), widest):
             # An array that is less aligned than NumPy's keeps its odd offset.
@@ -203,7 +242,10 @@ class Examiner(contextlib.ExitStack):
             known = {name: sizes.get(name, []) for name in more}
             if not facts_of(more, tiles) <= facts_of(known, tiles):
                 with self.holding_device():
-                    sizes = merged(sizes, more) if self.judge.passes_shifted(candidate, shifts) else sizes
+                    if self.judge.passes_shifted(candidate, shifts) and (
+                        self._bits is None or self._bits.is_same_shifted(candidate, shifts)
+                    ):
+                        sizes = merged(sizes, more)
         return sizes
 
     # The judge's `Peers`.

@@ -119,7 +119,8 @@ class Job:
             for point in batch:
                 trials.attempt(point)
                 if result := trials.results.get(point):
-                    self._strategy.tell(point, result.time_ms)
+                    is_out = trials.twins.get(point, point) in trials.failures
+                    self._strategy.tell(point, None if is_out else result.time_ms)
                 messages.require_progress(trials)
                 self._progress.update("timing", trials)
                 if self._should_stop():
@@ -160,7 +161,9 @@ class Job:
 
     def _should_stop(self) -> bool:
         if not self._stopped and self.trials.least_ms:
-            if self.trials.elapsed() > _SHARE_BEFORE_FINALS * self.trials.seconds:
+            if not self.trials.repeats:
+                self._stopped = "found that the kernel does not repeat itself"
+            elif self.trials.elapsed() > _SHARE_BEFORE_FINALS * self.trials.seconds:
                 self._stopped = f"reached the limit of {self.trials.seconds:g} s"
             elif self._options.budget != "all" and self._limit.is_reached(self.trials.least_ms.values()):
                 self._stopped = "came within noise of the device's limit"
@@ -187,6 +190,7 @@ class Job:
             "compiled": declaration.compiled,
             "default": default and default.time_ms and {"config": default.config, "time_ms": default.time_ms},
             "rejected": rejected[:_MOST_REJECTED],
+            "reproducible": configs.is_reproducible and self._cost_of_same_bits(winner),
         }
         notes = {
             "about": declaration.about,
@@ -204,6 +208,15 @@ class Job:
             *subject, config, trials.results[winner].time_ms, trials.run, timestamp(), notes
         )
 
+    def _cost_of_same_bits(self, winner: Point) -> dict[str, Any]:
+        trials, left_out = self.trials, self.trials.with_other_bits
+        times = [
+            trials.results[point].time_ms or math.inf
+            for point in (winner, *left_out)
+            if point in trials.results
+        ]
+        return {"fastest_ms": min(times), "left_out": len(left_out), "repeats": trials.repeats}
+
     def _runners_up(self, winner: Point) -> list[dict[str, Any]]:
         """Where constraints read the arguments: the fastest config for each choice of what they constrain."""
         configs, results = self._configs, self.trials.results
@@ -211,7 +224,7 @@ class Job:
             return []
         fastest: dict[str, Measurement] = {}
         for point in sorted(results, key=lambda point: (point != winner, results[point].time_ms or math.inf)):
-            if (each := results[point]).time_ms:
+            if (each := results[point]).time_ms and point not in self.trials.failures:
                 constrained = {SOLVER, *configs.solver(point).outline.constrained_by(configs.call.named)}
                 fastest.setdefault(canonical({name: each.config.get(name) for name in constrained}), each)
         others = list(fastest.values())[1 : 1 + _MOST_RUNNERS_UP]
@@ -246,6 +259,9 @@ class Finals:
         if trials.baseline is not None and trials.baseline not in {*trials.results, *trials.failures}:
             with trials.holding_device():
                 trials.attempt(trials.baseline)
+        if not trials.least_ms and trials.with_other_bits and (anchor := trials.anchor()) is not None:
+            with trials.holding_device():
+                trials.attempt(anchor)
         return bool(trials.least_ms)
 
     def _race(self, points: list[Point]) -> Point | None:
@@ -254,6 +270,8 @@ class Finals:
         spare_ms = 1e3 * max(_SPARE_SECONDS, trials.seconds_measuring / 8)
         race = Race({point: trials.least_ms[point] for point in points}, spare_ms)
         trials.verify(entrants := race.field)
+        for point in entrants:  # An earlier process may have timed it without comparing its bits.
+            trials.compare_bits(point, thoroughly=False)
         if not all(map(trials.has_passed, entrants)):
             return None
         race.run(trials.time_round, functools.partial(self._has_time, trials.elapsed()))

@@ -107,6 +107,8 @@ def summary(decision: StoredDecision) -> str:
     facts = [duration(decision.time_ms)] if decision.time_ms else []
     if decision.default and decision.time_ms:
         facts.append(f"{decision.default[1] / decision.time_ms:.2f}x the default's speed")
+    if decision.time_ms and (note := decision.note("reproducible", dict)).get("left_out"):
+        facts.append(f"{decision.time_ms / note['fastest_ms'] - 1:.0%} slower to be reproducible")
     if share := share_of_roofline(decision):
         facts.append(f"{share[0]:.0%} of the roofline, {share[1]}-bound")
     return f"{describe(decision.config)} ({', '.join(facts)}); {decision.note('stopped', str)}"

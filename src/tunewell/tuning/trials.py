@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 from tunewell.catalog.layers import Catalog
+from tunewell.check.bits import OtherBits
 from tunewell.check.cases import Untelling
 from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import Point
@@ -68,6 +69,7 @@ class Trials(Examiner):
                 has_passed = self._examine(point, self.judge.look)
             if has_passed:
                 self._time(point)
+                self.compare_bits(point, thoroughly=False)
         self.seconds_measuring += time.monotonic() - started
         # A Python candidate can take the whole process down, so what came before it is saved first.
         is_cheap = not self.runs_in_worker and self._saving_seconds < _QUICK_SAVE_SECONDS
@@ -125,7 +127,8 @@ class Trials(Examiner):
 
     def _record_failure(self, point: Point, failure: Failed) -> None:
         self.least_ms.pop(point, None)
-        if failure.status in STATUSES:
+        # Other bits are no fault, so the time stands for searches that do not ask to be reproducible.
+        if failure.status in STATUSES and not isinstance(failure, OtherBits):
             notes = {"reason": failure.reason, **({"overran": True} if isinstance(failure, Overrun) else {})}
             self._keep(point, self.measurement(point, failure.status, None, None, **notes))
             if not callable(self.standard.check):

@@ -149,3 +149,23 @@ def test_floats_that_become_addresses_are_never_seeded(spread):
     x, counts = randn(128).sigmoid() * spread, zeros(1 << 20).int()
     autotune(blocks(32, 64), [])(histogram)[lambda meta: (128 // meta["BLOCK"],)](x, counts, 1 << 20)
     assert counts.sum() == 128
+
+
+@triton.jit
+def total(x, y, n, BLOCK: tl.constexpr, HURRY: tl.constexpr):
+    sums = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, 256, BLOCK):
+        sums += tl.load(x + start + tl.arange(0, BLOCK))
+    tl.store(y, tl.sum(sums))
+
+
+def test_under_reproducible_the_fastest_config_with_the_first_ones_bits_wins():
+    timer = lambda run, quantiles: (run(), 1 / seen[-1])[1]  # noqa: E731
+    seen, hook = [], lambda named: seen.append(named["BLOCK"] * named["HURRY"])
+    configs = [triton.Config({"BLOCK": b, "HURRY": h}, pre_hook=hook) for b in (32, 128) for h in (1, 2)]
+    kernel = autotune(configs, [], do_bench=timer)(total)
+    with tw.options(reproducible=True):
+        kernel[(1,)](torch.ones(256), zeros(1), 256)
+        assert kernel.best_config.kwargs == {"BLOCK": 32, "HURRY": 2}
+    kernel[(1,)](torch.ones(256), zeros(1), 256)
+    assert kernel.best_config.kwargs == {"BLOCK": 128, "HURRY": 2}
