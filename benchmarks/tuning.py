@@ -1,6 +1,8 @@
 """How fast tuning is beside Kernel Tuner, and how good its winner is."""
 
 import contextlib
+import logging
+import math
 import os
 import random
 import statistics
@@ -27,6 +29,7 @@ extern "C" float blocked{BLOCKED_ARGUMENTS} {{
 }}
 """
 SIZES = 160, 192
+BACKGROUND_SIZE = 240  # A call takes about a millisecond.
 # In a process of its own, so that starting the worker and asking the compiler are counted.
 OURS = """
 import sys, time
@@ -88,7 +91,7 @@ def rates(label, prelude, rounds):
     report(
         f"cold tuning{label}: configs a second / Kernel Tuner",
         peer / cold,
-        at_least=2,
+        at_least=3,
         detail=f"{cold:.1f} ms a config, {peer:.1f} ms",
     )
     report(
@@ -140,9 +143,37 @@ def winners(their_winners):
     )
 
 
+def in_the_background():
+    """A program that does a millisecond of its own work between calls. Each round has an empty home."""
+    arguments, slowest, calls, found = matrices(BACKGROUND_SIZE), [], [], {"background": [], "tune": []}
+    for _ in range(3):
+        for mode, configs in found.items():
+            with tempfile.TemporaryDirectory() as home, tw.options(home=home, mode=mode):
+                kernel, searches, seconds = blocked(), tw.stats()["searches"], []
+                kernel(*arguments)
+                ends_at = math.inf
+                while mode == "background" and len(seconds) < ends_at:
+                    start = time.perf_counter()
+                    kernel(*arguments)
+                    seconds.append(time.perf_counter() - start)
+                    time.sleep(0.001)
+                    if tw.stats()["searches"] > searches:  # The calls in which the winner takes over count.
+                        ends_at = min(ends_at, len(seconds) + 20)
+                slowest += [1e3 * max(seconds)] if seconds else []
+                calls += [len(seconds)] if seconds else []
+                configs.append(kernel.resolve(*arguments).config)
+    times = relative_times(kernel, arguments, [*found["background"], *found["tune"]], 300)
+    detail = f"{statistics.median(calls)} calls until the winner took over"
+    report("background: ms for the slowest call after the first", max(slowest), at_most=50, detail=detail)
+    behind = 100 * (statistics.median(times[:3]) / statistics.median(times[3:]) - 1)
+    report("background: % that its winner is behind mode tune's", behind, at_most=2)
+
+
 if __name__ == "__main__":
     found = rates("", "", 3)
     if os.uname().machine == "x86_64":
         rates(", with immintrin.h", "#include <immintrin.h>\n", 1)
     with tempfile.TemporaryDirectory() as scratch, tw.options(home=scratch, progress=False):
         winners(found)
+    logging.getLogger("tunewell").disabled = True  # Each round starts with a miss.
+    in_the_background()

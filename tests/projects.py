@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from typing import NamedTuple
 
@@ -173,3 +174,21 @@ def pacer(costs=(9, 1, 4), name="paced", where=(), default=None, **keywords):
 
 def statuses(decision, parameter):
     return {each.config[parameter]: each.status for each in decision.measurements}
+
+
+def call_until(is_done, call, seconds=60):
+    """Plays a program that keeps calling. Returns how many calls it made."""
+    deadline, calls = time.monotonic() + seconds, 0
+    while not is_done():
+        assert time.monotonic() < deadline, "it never happened"
+        call()
+        calls += 1
+        time.sleep(0.002)
+    return calls
+
+
+def call_until_tuned(call):
+    """In mode `background`, until the search has ended and a call has taken up its winner."""
+    call()
+    call_until(lambda: not any(each.name == "tunewell-background" for each in threading.enumerate()), call)
+    call()

@@ -1,11 +1,12 @@
 """What every kind of source must do. A backend joins by adding its spelling of one kernel."""
 
+import itertools
 import shutil
 
 import fake_gpu
 import numpy as np
 import pytest
-from projects import ones, statuses
+from projects import call_until_tuned, ones, statuses
 from tools import need
 
 import tunewell as tw
@@ -110,6 +111,18 @@ def test_f16_f17_wrong_candidates_are_rejected_with_a_reason_and_rounding_is_not
 def test_under_reproducible_a_config_that_rounds_otherwise_never_runs(add, capsys):
     assert add((4, 0), reproducible=True, progress=True).tune(64, ones(), ones()).config == {"FAULT": 4}
     assert "slower to be reproducible" in capsys.readouterr().err
+
+
+def test_it_is_tuned_in_the_background_on_any_size_of_its_bucket(add, spent):
+    kernel, sizes = add((0, 1, 4), mode="background", bucket={"n": tw.pow2}), itertools.cycle([128, 70])
+
+    def call():
+        kernel(n := next(sizes), np.ones(n, np.float32), y := np.ones(n, np.float32))
+        np.testing.assert_allclose(y, 2, rtol=1e-5)
+
+    call_until_tuned(call)
+    decision = kernel.resolve(128, np.ones(128, np.float32), np.ones(128, np.float32))
+    assert (decision.origin, statuses(decision, "FAULT")) == ("stored", {0: "ok", 1: "wrong_result", 4: "ok"})
 
 
 def test_torch_tensors_and_keywords(add):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from projects import call_until_tuned
 
 import tunewell as tw
 from tunewell import ops
@@ -30,6 +31,15 @@ VIEWS = {
 def whole_numbers(*shape):
     """Their products and sums are exact, in any order."""
     return np.random.default_rng(shape).integers(-8, 9, shape).astype(np.float32)
+
+
+def test_it_is_tuned_in_the_background(spent):
+    a, b = whole_numbers(40, 50), whole_numbers(50, 60)
+    with tw.options(mode="background", budget=3):
+        call_until_tuned(lambda: np.testing.assert_array_equal(ops.matmul(a, b), a @ b))
+    with tw.options(mode="strict"):
+        ops.matmul(a, b)
+    assert (spent("searches"), spent("trials") > 1) == (1, True)
 
 
 def test_any_shape_and_view_matches_numpy():

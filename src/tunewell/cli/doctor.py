@@ -70,7 +70,7 @@ def _checks() -> Iterator[tuple[str, bool, Callable[[], str]]]:
         ),
     )
     yield "device", True, lambda: host_device().key
-    yield "home", options.mode in ("tune", "retune"), lambda: _writable(options.home)
+    yield "home", options.mode in ("tune", "retune", "background"), lambda: _writable(options.home)
     if store := options.store:
         yield "store", True, lambda: _counted(open_store(store))
     for path in options.databases:

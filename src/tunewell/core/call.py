@@ -77,6 +77,10 @@ class Launching:
         """How many instances of the kernel a launch starts, where that is known."""
         return None
 
+    def hollow(self) -> Launching:
+        """One that keeps none of the caller's arrays alive. It can build variants, but not launch them."""
+        return self
+
     def status_of(self, error: BaseException) -> str:
         """The status to record for a trial that raised this."""
         return "launch_error"

@@ -59,17 +59,23 @@ class Supervisor:
     It covers other threads too, if they run in a copy of the block's context.
     """
 
-    def __enter__(self) -> None:
+    def __init__(self) -> None:
         self.groups: set[int] = set()
         self.is_over = False
+
+    def __enter__(self) -> None:
         self._token = _supervisors.set((*_supervisors.get(), self))
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+        _supervisors.reset(self._token)
+
+    def end(self) -> None:
+        """Any thread may end the work early."""
         with starting_process():  # A process that is being started is listed first.
             self.is_over = True
             for group in list(self.groups):
                 end_group(group)
-        _supervisors.reset(self._token)
 
 
 _supervisors: contextvars.ContextVar[tuple[Supervisor, ...]] = contextvars.ContextVar("above", default=())

@@ -43,11 +43,23 @@ class WorkClock:
         with self._lock:
             return (self._stopped_at if self._waiters else time.monotonic()) - self._zero
 
-    def add_waiters(self, count: int) -> None:
+    def _add_waiters(self, count: int) -> None:
         with self._lock:
             now = time.monotonic()
             self._zero += now - self._stopped_at if self._waiters else 0
             self._stopped_at, self._waiters = now, self._waiters + count
+
+    @contextlib.contextmanager
+    def paused(self, waiters: int = 1) -> Iterator[None]:
+        self._add_waiters(waiters)
+        try:
+            yield
+        finally:
+            self._add_waiters(-waiters)
+
+    def resumed(self) -> contextlib.AbstractContextManager[None]:
+        """For a thread that does the work of one which has paused it."""
+        return self.paused(-1)
 
 
 _clock = contextvars.ContextVar[WorkClock | None]("tunewell.work_clock", default=None)
@@ -63,15 +75,8 @@ def work_clock() -> Iterator[WorkClock]:
         _clock.reset(token)
 
 
-@contextlib.contextmanager
-def _waiting() -> Iterator[None]:
-    if clock := _clock.get():
-        clock.add_waiters(1)
-    try:
-        yield
-    finally:
-        if clock:
-            clock.add_waiters(-1)
+def _waiting() -> contextlib.AbstractContextManager[None]:
+    return clock.paused() if (clock := _clock.get()) else contextlib.nullcontext()
 
 
 class _Cores:
@@ -102,6 +107,20 @@ class _Cores:
                     finally:
                         self._queue.release()
             yield
+
+    def take_if_free(self, stack: contextlib.ExitStack) -> bool:
+        """Holds it alone until `stack` closes, unless anybody has it or is waiting for it."""
+        with self._changed:
+            if self._holders or self._queue.locked():
+                return False
+            self._open_file()
+            if not (self._queue_is_empty() and (self._set(fcntl.LOCK_EX, 0) or self._holder_is_stopped)):
+                return False
+            self._holders, self._alone = 1, True
+            stack.callback(self._leave)
+        if self._file is not None:
+            stack.enter_context(heartbeat(self._file))
+        return True
 
     def _enter(self, alone: bool, deadline: float, stack: contextlib.ExitStack) -> None:
         with self._changed:
@@ -140,9 +159,12 @@ class _Cores:
         self._set(fcntl.LOCK_UN, _QUEUE)
         return empty
 
-    def _lock_file(self, alone: bool, deadline: float) -> None:
+    def _open_file(self) -> None:
         if self._file is None:
             self._file = _open_lock_file(f"gpu-{digest(self._gpu)}" if self._gpu else "cpu")
+
+    def _lock_file(self, alone: bool, deadline: float) -> None:
+        self._open_file()
         try:
             steps = (fcntl.LOCK_EX, _QUEUE), (fcntl.LOCK_EX if alone else fcntl.LOCK_SH, 0)
             if not all(self._wait(mode, base, deadline) for mode, base in steps):
@@ -216,12 +238,17 @@ def _holding(alone: bool, gpu: str | None = None) -> Iterator[None]:
     if is_held():
         yield
         return
-    with _cores_of(gpu).held(alone):
-        token = _inside.set((os.getpid(), gpu))
-        try:
-            yield
-        finally:
-            _inside.reset(token)
+    with _cores_of(gpu).held(alone), _marked_as_held(gpu):
+        yield
+
+
+@contextlib.contextmanager
+def _marked_as_held(gpu: str | None) -> Iterator[None]:
+    token = _inside.set((os.getpid(), gpu))
+    try:
+        yield
+    finally:
+        _inside.reset(token)
 
 
 def is_held() -> bool:
@@ -249,3 +276,12 @@ def compiling() -> contextlib.AbstractContextManager[None]:
 def timing(gpu: str | None = None, alone: bool = True) -> contextlib.AbstractContextManager[None]:
     """Has the CPU to itself, or the GPU that has this name on this machine, such as its UUID."""
     return _holding(alone, gpu)
+
+
+@contextlib.contextmanager
+def timing_if_free(gpu: str | None) -> Iterator[bool]:
+    """As `timing`, but it never waits. It gives whether the device was free."""
+    with contextlib.ExitStack() as stack:
+        if is_free := _cores_of(gpu).take_if_free(stack):
+            stack.enter_context(_marked_as_held(gpu))
+        yield is_free

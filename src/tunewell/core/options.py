@@ -16,7 +16,7 @@ from tunewell.core.errors import Error, did_you_mean, warn_once
 from tunewell.core.files import default_home, named_homes
 from tunewell.core.records import NOTHING
 
-MODES = ("tune", "retune", "serve", "strict")
+MODES = ("tune", "retune", "serve", "strict", "background")
 _PREFIX = "TUNEWELL_"
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 

@@ -145,7 +145,7 @@ def stats() -> dict[str, int]:
     """This process's counters.
 
     `compiles` are candidate binaries built and `binary_hits` those found in home or a bundle.
-    `searches` are searches begun and `trials` the candidates that they tried. `checks` were made
+    `searches` are searches that have ended and `trials` the candidates that they tried. `checks` were made
     outside a search. `misses` are problems that had no stored decision.
     """
     return dict(_counts)

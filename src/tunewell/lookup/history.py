@@ -31,6 +31,7 @@ class History:
     def __init__(self, declaration: Declaration, call: Call, catalog: Catalog) -> None:
         self.declaration, self.catalog = declaration, catalog
         self.device, self.problem = call.place.device.key, call.problem
+        self.has_had_search = False  # Whether the problem's search in the background is over.
         self.forget()
 
     def forget(self) -> None:

@@ -30,9 +30,10 @@ def foreseen(configs: Configs, history: History) -> Offer | None:
     """The offer that a call would take if it passed its check. None if the call would tune or raise."""
     if offer := _first_at_hand(rungs.decided(configs, history), configs, history):
         return offer
-    if history.catalog.options.mode == "serve":
-        return foreseen_guess(configs, history)
-    return next(iter(rungs.stand_in(configs, history)), None)
+    if stand_ins := rungs.stand_in(configs, history):
+        return stand_ins[0]
+    is_served = history.catalog.options.mode in ("serve", "background")
+    return foreseen_guess(configs, history) if is_served else None
 
 
 def foreseen_guess(configs: Configs, history: History) -> Offer:

@@ -53,6 +53,20 @@ def plan_for(configs: Configs, history: History, afresh: bool = False) -> Plan:
     )
 
 
+def plan_after_miss(configs: Configs, history: History) -> Plan:
+    """For a call that no stored decision has answered, though one may be in the way."""
+    is_retuning = history.catalog.options.mode == "retune"
+    if not (offer := next(rungs.stored(history, [history.catalog.store]), None)):
+        return plan_for(configs, history, afresh=is_retuning)
+    if offer.decision and rungs.is_too_narrow(offer.decision, configs):
+        return plan_for(configs, history, afresh=is_retuning)._replace(replaces=True)
+    # A winner that merely does not suit these arguments stays, for the rest of its bucket.
+    is_spoilt = (
+        not rungs.stands(offer, configs, history) or configs.domain.valid_point(offer.config) is not None
+    )
+    return plan_for(configs, history, afresh=is_spoilt or is_retuning)
+
+
 class Resolver(contextlib.ExitStack):
     """For one call. Once it has given a `Plan`, it holds the problem's claim until it is closed."""
 
@@ -63,6 +77,7 @@ class Resolver(contextlib.ExitStack):
         baselines = functools.partial(rungs.baselines, configs, history)
         self.checker = self.enter_context(Checker(configs, history.catalog, baselines, will_run))
         self._failures: list[Error] = []  # Why offers did not build.
+        self.wants_search = False  # Whether its answer is only a guess until a search in the background ends.
 
     def resolve(self) -> Answer | Plan:
         """A config to run, or the plan of the search that is needed. Raises `NotTuned` in mode `strict`."""
@@ -83,19 +98,14 @@ class Resolver(contextlib.ExitStack):
             return self.without_search(MemoryError())
         if answer := self._first(rungs.stand_in(configs, history)):
             return answer
+        if self._mode == "background":
+            self.wants_search = True
+            return self._missed()
         self._claim()
         if answer := self._decided():  # Another thread or process has done it meanwhile.
             return answer
-        in_the_way = next(rungs.stored(history, [self._catalog.store]), None)
-        # A winner that merely does not suit these arguments stays, for the rest of its bucket.
-        is_spoilt = in_the_way is not None and (
-            not rungs.stands(in_the_way, configs, history)
-            or configs.domain.valid_point(in_the_way.config) is not None
-        )
         self.checker.close()  # The search needs the room that its copies take.
-        if in_the_way and in_the_way.decision and rungs.is_too_narrow(in_the_way.decision, configs):
-            return plan_for(configs, history, afresh=self._mode == "retune")._replace(replaces=True)
-        return plan_for(configs, history, afresh=is_spoilt or self._mode == "retune")
+        return plan_after_miss(configs, history)
 
     def plan_afresh(self) -> Plan:
         """For a search that replaces whatever is stored, in any mode."""
@@ -138,7 +148,7 @@ class Resolver(contextlib.ExitStack):
 
     def _decided(self) -> Answer | None:
         offers = rungs.decided(self._configs, self._history)
-        if self._mode == "tune":
+        if self._mode in rungs.TUNING_MODES:
             # If a stored winner no longer builds, the compiler has changed and a new search is due.
             offers = itertools.takewhile(lambda _: not self._failed_builds(), offers)
         return self._first(offers)

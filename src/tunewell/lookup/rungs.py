@@ -14,6 +14,7 @@ from tunewell.solvers.configs import Configs, Offer
 
 _MOST_NEIGHBOURS = 1000  # on one device
 _NEIGHBOURS_WITH_RUNNERS_UP = 3
+TUNING_MODES = "tune", "background"  # These search where no stored decision stands.
 
 # The key and the store of each problem that this process has tuned again in mode `retune`.
 retuned: set[tuple[str, object]] = set()
@@ -43,7 +44,7 @@ def decided(configs: Configs, history: History) -> Iterator[Offer]:
 def stands(offer: Offer, configs: Configs, history: History) -> bool:
     """Where tuning is allowed, a decision is not kept if its winner has failed since, or had few rivals."""
     assert offer.decision is not None
-    return history.catalog.options.mode != "tune" or not (
+    return history.catalog.options.mode not in TUNING_MODES or not (
         history.rules_out(offer.decision.config, configs) or is_too_narrow(offer.decision, configs)
     )
 
@@ -89,7 +90,7 @@ def inherited(configs: Configs, history: History) -> Iterator[Offer]:
 def stand_in(configs: Configs, history: History) -> list[Offer]:
     """With the option `inherit`, the one inherited config that may stand in for a search."""
     options = history.catalog.options
-    offers = inherited(configs, history) if options.inherit and options.mode == "tune" else ()
+    offers = inherited(configs, history) if options.inherit and options.mode in TUNING_MODES else ()
     return [offer for offer, _ in itertools.islice(valid(offers, configs, history), 1)]
 
 

@@ -304,6 +304,19 @@ def _hire() -> Worker:
     return Worker()
 
 
+def start_worker(remote: Remote) -> None:
+    """Leaves a worker idle that can run this at once, with its device open."""
+    worker = _hire()
+    with contextlib.suppress(Failed):  # The trial meets the same failure, and reports it.
+        worker.request(("open", remote.runner, remote.details.get("driver")), _SETUP_SECONDS)
+        worker.holds_device |= "driver" in remote.details
+    _release(worker)
+
+
+def has_idle_worker() -> bool:
+    return any(each._setting == _setting() and each.is_running() for each in _idle[:])
+
+
 def _release(worker: Worker) -> None:
     """One worker is kept for the next search, without the last one's memory."""
     if worker.is_alive and worker._is_ready and worker.loads < _MOST_LOADS and not _idle:

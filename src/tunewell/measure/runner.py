@@ -79,9 +79,9 @@ class Runner(contextlib.ExitStack):
         self.seconds_left: Callable[[], float] = lambda: math.inf  # of the whole search
         self._pace: dict[Hashable, float] = {}  # Milliseconds for a call, as far as is known.
         self._last: Candidate | str | None = None  # What last ran from the caller's data, or "timing".
-        self._may_have_idle_threads = False
+        self._may_have_idle_threads = self._is_hurried = False
         self._launching = call.launching
-        self.has_own_timer = bool(call.launching and call.launching.timer)
+        self._has_own_timer = bool(call.launching and call.launching.timer)
         self._in_worker: InWorker | None = None
         with contextlib.ExitStack() as undo, memory_errors():
             memory: Memory
@@ -99,6 +99,13 @@ class Runner(contextlib.ExitStack):
                 )
             self.push(undo.pop_all())
         self.nbytes = sum(each.data.nbytes for each in self.sandbox.arrays)  # of all the call's arrays
+
+    def hurry(self, best_ms: float = math.inf, seconds: float = math.inf) -> None:
+        """For a caller who is waiting: nothing sleeps, and a run of well over `seconds` is cut off."""
+        self._is_hurried, self._best_ms, self.seconds_left = True, best_ms, lambda: seconds
+
+    def has_run(self, candidate: Candidate) -> bool:
+        return candidate.variant.identity in self._pace
 
     def offsets(self, shifts: Shifts) -> dict[str, int]:
         """Where the worker finds each of these arrays after the shifts, counted from the start of a page."""
@@ -158,7 +165,7 @@ class Runner(contextlib.ExitStack):
         except TimeIsUp:
             raise TimeoutError(f"it did not finish in {seconds:g} s") from None
         self._slowest_ms = max(self._slowest_ms, 1e3 * (time.monotonic() - started))
-        self._may_have_idle_threads = True
+        self._may_have_idle_threads = not self._is_hurried
 
     def pace_of(self, candidate: Candidate) -> float:
         """Milliseconds for a call, as far as is known."""
@@ -168,7 +175,7 @@ class Runner(contextlib.ExitStack):
         """Times it briefly, after its check has warmed it up. None if the clock gave no valid time."""
         first_ms = self._pace[candidate.variant.identity]
         samples: list[float] = []
-        for _ in range(1 if self.has_own_timer else 3):
+        for _ in range(1 if self._has_own_timer else 3):
             if (sample := self.sample(candidate, warm=True)) is not None:
                 samples.append(sample)
                 # The finalists are timed again, so one is enough for a long kernel. Python code may take more

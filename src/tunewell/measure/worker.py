@@ -40,6 +40,12 @@ class _Jobs:
     def start(self) -> None:
         """The answer tells the caller that the worker is up."""
 
+    def open(self, runner: str, driver: tuple[str, Any] | None) -> None:
+        """Does the slow part of a first `load` ahead of it."""
+        importlib.import_module(runner)
+        if driver:
+            importlib.import_module(driver[0]).open_driver(driver[1]).queue([])
+
     def map(self, files: Sequence[int]) -> None:
         """Map a sandbox's files in place of the last. Inputs are read-only, so writing one is a crash."""
         while self._kept:

@@ -40,24 +40,38 @@ def answer_for(configs: Configs, history: History, afresh: bool = False, is_offl
 
     `is_offline` is for a command: it has made the arguments from the problem, and will not run the winner.
     """
+    has_had_search = history.has_had_search  # Another thread may end that search during the lookup.
     with Resolver(configs, history, will_run=not is_offline) as resolver:
-        plan = resolver.plan_afresh() if afresh else resolver.resolve()
-        if not isinstance(plan, Plan):
-            return plan
-        from tunewell.check.cases import Untelling
-        from tunewell.tuning.job import search
+        found = resolver.plan_afresh() if afresh else resolver.resolve()
+        if isinstance(found, Plan):
+            return _searched(configs, history.catalog, resolver, found, afresh, is_offline)
+    if not resolver.wants_search or has_had_search:
+        return found
+    from tunewell.tuning.background import advance
 
-        try:
-            tried = configs if is_offline else _to_search_on(configs, history.catalog)
-            outcome = search(tried, plan, history.catalog)
-        except Untelling as cause:
-            return resolver.without_search(cause)
-        except MemoryError as cause:
-            if afresh:
-                raise Error(no_room(configs, cause)) from cause
-            return resolver.without_search(cause)
-        answer = resolver.after_search(plan, [outcome.standing, outcome.decision])
-        return answer._replace(measured=outcome.measured)
+    if advance(configs, history.catalog, found.offer, lambda: _to_search_on(configs, history.catalog)):
+        return found._replace(is_lasting=False)  # The next call must come here too, to give its slice.
+    history.forget()
+    history.has_had_search = True
+    return answer_for(configs, history)
+
+
+def _searched(
+    configs: Configs, catalog: Catalog, resolver: Resolver, plan: Plan, afresh: bool, is_offline: bool
+) -> Answer:
+    from tunewell.check.cases import Untelling
+    from tunewell.tuning.job import search
+
+    try:
+        outcome = search(configs if is_offline else _to_search_on(configs, catalog), plan, catalog)
+    except Untelling as cause:
+        return resolver.without_search(cause)
+    except MemoryError as cause:
+        if afresh:
+            raise Error(no_room(configs, cause)) from cause
+        return resolver.without_search(cause)
+    answer = resolver.after_search(plan, [outcome.standing, outcome.decision])
+    return answer._replace(measured=outcome.measured)
 
 
 def _to_search_on(configs: Configs, catalog: Catalog) -> Configs:

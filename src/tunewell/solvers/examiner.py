@@ -11,7 +11,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from tunewell.backends.protocol import ORDINARY_ALIGNMENT
+from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Variant
 from tunewell.catalog.layers import Catalog
 from tunewell.check.bits import Bits, OtherBits
 from tunewell.check.evidence import Evidence
@@ -26,8 +26,8 @@ from tunewell.core.state import lazy
 from tunewell.core.version import __version__
 from tunewell.measure.executors import Candidate, Failed, FatalCrash
 from tunewell.measure.runner import Runner
+from tunewell.solvers.builds import Builds, Spare
 from tunewell.solvers.configs import Configs, warn_that_it_varies
-from tunewell.toolchain.commands import in_parallel
 
 _MOST_COMPILERS = 32
 _MOST_PEERS = 1024  # The configs among which those with the smallest and largest tiles are sought.
@@ -56,16 +56,23 @@ class Examiner(contextlib.ExitStack):
         self._unbuildable: dict[Point, Failed] = {}
         self._passed: set[Point] = set()
         self._bits: Bits | None = None
+        self.repeats = True  # False once the anchor has been seen to differ from itself.
         self._shelf = catalog.shelf(shipped_first)
-        self._preparations = [
-            job for each in configs.calls for job in each.program.preparations(catalog.shelf())
-        ]
+        preparations = [job for each in configs.calls for job in each.program.preparations(catalog.shelf())]
+        self._builds = Builds(preparations)
 
     def __enter__(self) -> Self:
+        self.runner = self.enter_context(self._new_runner())
+        return self
+
+    def _new_runner(self) -> Runner:
         configs, options = self.configs, self.catalog.options
         crashes = options.home / "crashes" / digest(configs.name, configs.device, *configs.declaration.build)
-        self.runner = self.enter_context(Runner(configs.call, options.timeout, self.runs_in_worker, crashes))
-        return self
+        return Runner(configs.call, options.timeout, self.runs_in_worker, crashes)
+
+    @property
+    def needs_baseline(self) -> bool:
+        return self.judge.needs_baseline
 
     @lazy
     def judge(self) -> Judge:
@@ -74,24 +81,25 @@ class Examiner(contextlib.ExitStack):
     def holding_device(self) -> contextlib.AbstractContextManager[None]:
         return timing(self.configs.call.place.lock_name, self.needs_device_alone)
 
-    def build(self, points: Iterable[Point]) -> None:
-        points = [each for each in points if each not in self.candidates and each not in self._unbuildable]
-        if not points:
+    def unbuilt(self, points: Iterable[Point]) -> list[Point]:
+        return [each for each in points if each not in self.candidates and each not in self._unbuildable]
+
+    def build(self, points: Iterable[Point], spare: Spare | None = None) -> None:
+        """While one of these is slow to compile, idle cores build what `spare` gives."""
+        if not (points := self.unbuilt(points)):
             return
-        jobs: list[Callable[[], Any]] = [functools.partial(self._variant, point) for point in points]
-        variants: list[Any] = in_parallel([*self._preparations, *jobs], self.at_once)[
-            len(self._preparations) :
-        ]
-        self._preparations = []
-        for point, variant in zip(points, variants, strict=True):
+        for point, variant in self._builds.run(self._variant, points, self.at_once, spare).items():
             if isinstance(variant, Failed):
                 self._unbuildable[point] = variant
             else:
-                config = self.configs.domain.config(point)
-                remote = variant.remote(self.configs.calls[self.configs.solver(point)], self.catalog.shelf())
-                self.candidates[point] = Candidate(config, variant, remote, canonical(plain(config)))
+                self.candidates[point] = self._candidate(point, variant)
 
-    def _variant(self, point: Point) -> Any:
+    def _candidate(self, point: Point, variant: Variant) -> Candidate:
+        config = self.configs.domain.config(point)
+        remote = variant.remote(self.configs.calls[self.configs.solver(point)], self.catalog.shelf())
+        return Candidate(config, variant, remote, canonical(plain(config)))
+
+    def _variant(self, point: Point) -> Variant | Failed:
         try:
             return self.configs.variant(self.configs.domain.config(point), self._shelf)
         except NoCompiler as error:
@@ -110,7 +118,7 @@ class Examiner(contextlib.ExitStack):
 
     def set_baseline(self) -> None:
         """With no reference, the others are compared with the default, so it must run first."""
-        if self.judge.needs_baseline and self.configs.default not in self.failures:
+        if self.needs_baseline and self.configs.default not in self.failures:
             self.verify([self.configs.default])
 
     def confirm(self, point: Point, again: bool) -> None:
@@ -124,11 +132,14 @@ class Examiner(contextlib.ExitStack):
         """Under `reproducible`, fails a config that has passed unless it gives the anchor's bits."""
         if not self.has_passed(point) or (anchor := self.anchor()) is None or not self.has_passed(point):
             return
+        self.build([anchor])
         if self._bits is None or self._bits.anchor is not self.candidates[anchor]:
             self._bits = Bits(self.standard, self.configs.call, self.runner, self.candidates[anchor])
+            self._bits.repeats = self.repeats
         with self.holding_device():
             self._examine(point, functools.partial(self._bits.require_same, thoroughly=thoroughly))
-        if not self.repeats:
+        if not self._bits.repeats:
+            self.repeats = False
             warn_that_it_varies(self.configs)
 
     def anchor(self) -> Point | None:
@@ -148,11 +159,6 @@ class Examiner(contextlib.ExitStack):
     @property
     def with_other_bits(self) -> list[Point]:
         return [point for point, each in self.failures.items() if isinstance(each, OtherBits)]
-
-    @property
-    def repeats(self) -> bool:
-        """False once the anchor has been seen to differ from itself."""
-        return self._bits is None or self._bits.repeats
 
     def has_passed(self, point: Point) -> bool:
         return point in self._passed

@@ -22,7 +22,7 @@ from tunewell.solvers.declaration import as_stored
 from tunewell.strategy.choose import Exhaustive, strategy_for
 from tunewell.tuning import messages
 from tunewell.tuning.limit import Limit
-from tunewell.tuning.trials import Trials
+from tunewell.tuning.trials import Trials, timed_sizes
 
 _SHARE_BEFORE_FINALS = 0.85  # of `seconds`
 _BATCHES_AT_ONCE = 8  # Where no result steers the next trial, long batches keep every core compiling.
@@ -60,7 +60,7 @@ class Job:
         is_blind = self.is_exhaustive and trials.seconds == math.inf and trials.has_builds
         with self._progress:
             while batch := self.ask(trials.at_once * (_BATCHES_AT_ONCE if is_blind else 1)):
-                self.measure(batch)
+                self.measure(batch, may_add=True)
             return self.finish()
 
     @property
@@ -82,11 +82,11 @@ class Job:
 
     def tell(self, measurements: Sequence[Measurement]) -> None:
         """Takes in the trials of other processes, where they had the same arguments and the same check."""
-        domain, sizes = self._configs.domain, sizes_in(self._configs.recorded_arguments)
+        domain, sizes = self._configs.domain, self.trials.sizes
         usable = {
             point: each
             for each in latest(measurements)
-            if (each.notes.get("standard"), sizes_in(each.arguments)) == (self.trials.standard.digest, sizes)
+            if (each.notes.get("standard"), timed_sizes(each)) == (self.trials.standard.digest, sizes)
             and (each.time_ms or each.status != "ok")
             and (point := domain.valid_point(each.config)) is not None
         }
@@ -106,13 +106,22 @@ class Job:
         for point in set(points) - self.trials.results.keys():
             self._strategy.tell(point, None)
 
-    def measure(self, batch: Sequence[Point]) -> None:
-        """Builds these configs, then checks and times each, until the search has a reason to stop."""
+    def measure(self, batch: Sequence[Point], may_add: bool = False) -> None:
+        """Builds these configs, then checks and times each, until the search has a reason to stop.
+
+        With `may_add`, the next configs join them while one is slow to compile.
+        """
         trials, default = self.trials, self._configs.default
         self._progress.update("compiling" if trials.has_builds else "timing", trials)
-        trials.build(batch)
-        if trials.judge.needs_baseline and default in batch:
-            batch = sorted(batch, key=lambda point: point != default)
+        batch = list(batch)
+
+        def spare() -> list[Point]:
+            batch.extend(more := self._strategy.ask(1))
+            return more
+
+        trials.build(batch, spare if may_add else None)
+        if trials.needs_baseline and default in batch:
+            batch.sort(key=lambda point: point != default)
         else:
             trials.set_baseline()
         with trials.holding_device():
@@ -127,7 +136,7 @@ class Job:
                     break
         if trials.runs_in_worker:
             trials.save()
-        if not self.is_exhaustive:
+        if not self.is_exhaustive and not trials.runs_beside_program:
             self._limit.measure_if_worthwhile(trials.elapsed())
 
     def finish(self) -> Outcome:
@@ -165,9 +174,17 @@ class Job:
                 self._stopped = "found that the kernel does not repeat itself"
             elif self.trials.elapsed() > _SHARE_BEFORE_FINALS * self.trials.seconds:
                 self._stopped = f"reached the limit of {self.trials.seconds:g} s"
-            elif self._options.budget != "all" and self._limit.is_reached(self.trials.least_ms.values()):
+            elif self._options.budget != "all" and self._is_at_limit():
                 self._stopped = "came within noise of the device's limit"
         return bool(self._stopped)
+
+    @property
+    def _has_times_for_call(self) -> bool:
+        """Whether the trials had the sizes of the job's own call, from which its limit is worked out."""
+        return self.trials.sizes == sizes_in(self._configs.recorded_arguments)
+
+    def _is_at_limit(self) -> bool:
+        return self._has_times_for_call and self._limit.is_reached(self.trials.least_ms.values())
 
     def _decision(self, winner: Point, evidence: Evidence) -> StoredDecision:
         configs, trials, declaration = self._configs, self.trials, self._configs.declaration
@@ -198,7 +215,7 @@ class Job:
             "stopped": self._stopped,
             "tried": len(trials.results),
             "tunewell": __version__,
-            **self._limit.notes(),
+            **(self._limit.notes() if self._has_times_for_call else {}),
             **{name: note for name, note in optional.items() if note},
             # The config that was checked may be a twin, which has the same binary.
             "evidence": [evidence._replace(config=config).as_note(config)],
@@ -246,11 +263,9 @@ class Finals:
             for point, twin in trials.twins.items():
                 if twin in rank:
                     rank[twin] = min(rank[twin], (point != default, point))
-            if (winner := self._race(sorted(rank, key=rank.__getitem__))) is not None:
-                # A race between threads, or state that is kept between calls, may only show now.
-                trials.confirm(winner, again=True)
-                if trials.has_passed(winner):
-                    return rank[winner][1], trials.evidence(winner)
+            winner = self._race(sorted(rank, key=rank.__getitem__))
+            if winner is not None and (evidence := trials.last_check(winner)):
+                return rank[winner][1], evidence
         return None
 
     def _has_entrants(self) -> bool:
@@ -286,7 +301,7 @@ class Finals:
 
     def _has_time(self, started: float, rounds: int) -> bool:
         """The finals take about as long as the search's own timing, with more for the first rounds."""
-        if self._trials.runner.has_own_timer:  # It repeats the kernel as its user sees fit.
+        if self._trials.has_own_timer:  # It repeats the kernel as its user sees fit.
             return False
         seconds, share = (30.0, 2.0) if rounds < 3 else (2.0, 1.0) if rounds < 6 else (0.25, 0.5)
         now, allowed = self._trials.elapsed(), max(seconds, share * self._trials.seconds_measuring)
@@ -297,7 +312,7 @@ class Finals:
         trials = self._trials
         default = trials.twins.get(trials.configs.default, trials.configs.default)
         is_left_out = default != winner and default in trials.least_ms and default not in race.samples
-        if is_left_out and trials.has_passed(default) and not trials.runner.has_own_timer:
+        if is_left_out and trials.has_passed(default) and not trials.has_own_timer:
             seconds = (trials.least_ms[default] + trials.least_ms[winner]) / 1e3
             is_cheap = seconds <= max(_SPARE_SECONDS, trials.seconds_measuring / 16)
             if is_cheap and trials.elapsed() + seconds < trials.seconds:

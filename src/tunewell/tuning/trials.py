@@ -10,9 +10,10 @@ from typing import Any, Self
 from tunewell.catalog.layers import Catalog
 from tunewell.check.bits import OtherBits
 from tunewell.check.cases import Untelling
+from tunewell.check.evidence import Evidence
 from tunewell.core.device_lock import work_clock
 from tunewell.core.domain import Point
-from tunewell.core.records import STATUSES, Measurement, rounded
+from tunewell.core.records import STATUSES, Measurement, rounded, sizes_in
 from tunewell.core.state import counted
 from tunewell.measure.executors import Failed, Overrun
 from tunewell.measure.runner import Timing
@@ -20,17 +21,25 @@ from tunewell.solvers.configs import Configs
 from tunewell.solvers.examiner import Examiner
 
 _QUICK_SAVE_SECONDS = 0.005
+TIMED_AS = "timed_as"  # A note on a trial whose time was scaled to the sizes that its search began with.
+
+
+def timed_sizes(measurement: Measurement) -> str:
+    return str(measurement.notes.get(TIMED_AS) or sizes_in(measurement.arguments))
 
 
 class Trials(Examiner):
     needs_device_alone = True
+    runs_beside_program = False  # Whether the caller's own work goes on between trials.
 
     def __init__(self, configs: Configs, catalog: Catalog) -> None:
         super().__init__(configs, catalog)
         self.results: dict[Point, Measurement] = {}  # The last word on each config.
         self.least_ms: dict[Point, float] = {}  # For each distinct binary that works.
         self.twins: dict[Point, Point] = {}  # For a config, the earlier one with the same binary.
+        self.sizes = sizes_in(configs.recorded_arguments)  # All its times are for these.
         self.seconds_measuring = 0.0
+        self.has_own_timer = bool(configs.call.launching and configs.call.launching.timer)
         self.numbered_from = 1  # Other processes may be making the trials before these.
         # Configs that differ from the baseline are stored only once it is clear that the baseline is right.
         self.disagreements: list[Measurement] = []
@@ -63,6 +72,13 @@ class Trials(Examiner):
 
     def attempt(self, point: Point) -> None:
         """Checks and times a candidate that is built. The caller holds the device."""
+        self._try(point)
+        # A Python candidate can take the whole process down, so what came before it is saved first.
+        is_cheap = not self.runs_in_worker and self._saving_seconds < _QUICK_SAVE_SECONDS
+        if is_cheap or time.monotonic() - self._saved_at > max(0.1, 20 * self._saving_seconds):
+            self.save()
+
+    def _try(self, point: Point) -> None:
         started = time.monotonic()
         if not self._is_twin(point):
             with counted("trials" if point in self.candidates else None, unless=Untelling):
@@ -71,14 +87,13 @@ class Trials(Examiner):
                 self._time(point)
                 self.compare_bits(point, thoroughly=False)
         self.seconds_measuring += time.monotonic() - started
-        # A Python candidate can take the whole process down, so what came before it is saved first.
-        is_cheap = not self.runs_in_worker and self._saving_seconds < _QUICK_SAVE_SECONDS
-        if is_cheap or time.monotonic() - self._saved_at > max(0.1, 20 * self._saving_seconds):
-            self.save()
+
+    def _first_look(self, point: Point) -> Timing | None:
+        return self.runner.first_look(self.candidates[point])
 
     def _time(self, point: Point) -> None:
         try:
-            measured = self.runner.first_look(self.candidates[point])
+            measured = self._first_look(point)
         except Failed as failure:
             self.fail(point, failure)
             return
@@ -108,17 +123,21 @@ class Trials(Examiner):
 
     def time_round(self, points: Sequence[Point]) -> dict[Point, float]:
         """One sample of each. One that fails now is out."""
-        times: dict[Point, float] = {}
         with self.holding_device():
-            for point in points:
-                candidate = self.candidates[point]
-                try:
-                    sample = self.runner.sample(candidate) or self.runner.sample(candidate)
-                except Failed as failure:
-                    self.fail(point, failure)
-                else:
-                    times |= {point: sample} if sample else {}
-        return times
+            return {point: sample for point in points if (sample := self._sample(point))}
+
+    def _sample(self, point: Point) -> float | None:
+        candidate = self.candidates[point]
+        try:
+            return self.runner.sample(candidate) or self.runner.sample(candidate)
+        except Failed as failure:
+            self.fail(point, failure)
+            return None
+
+    def last_check(self, point: Point) -> Evidence | None:
+        """For the winner. A race between threads, or state that is kept between calls, may only show now."""
+        self.confirm(point, again=True)
+        return self.evidence(point) if self.has_passed(point) else None
 
     def record(self, point: Point, measured: Timing, **notes: Any) -> None:
         spread_ms = measured.spread_ms and rounded(measured.spread_ms)

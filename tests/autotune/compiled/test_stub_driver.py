@@ -7,11 +7,13 @@ import json
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from projects import call_until_tuned
 from stub_gpu import H100, H200
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import PTXASError
@@ -133,6 +135,35 @@ def test_a_capture_is_served_and_not_remembered(driver, spent):
     stub.gpu.is_capturing = False
     bumped(kernel)
     assert (spent("trials"), kernel.best_config.kwargs) == (3, {"BLOCK": 64})
+
+
+def test_in_the_background_it_compiles_in_another_thread_and_does_nothing_during_a_capture(
+    driver, spent, monkeypatch
+):
+    stub, kernel, threads = driver(), tuned(increment, check=False), []
+    stub.is_run = False  # Interpreting patches Triton's language, which would break a compile beside it.
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **_: threads.append(threading.get_ident())
+    )
+
+    def launch():
+        x = torch.zeros(100)
+        kernel[lambda meta, x=x: (triton.cdiv(len(x), meta["BLOCK"]),)](x, 100)
+        launches, kept = len(stub.launches), weakref.ref(x)
+        stub.launches.clear()
+        del x
+        assert kept() is None
+        return launches
+
+    with tw.options(mode="background"):
+        launch()
+        stub.gpu.is_capturing = True
+        assert [launch() for _ in range(20)] == [1] * 20
+        assert (spent("trials"), kernel.best_config.kwargs) == (0, {"BLOCK": 16})
+        stub.gpu.is_capturing = False
+        call_until_tuned(launch)
+    assert (spent("trials"), kernel.best_config.kwargs) == (3, {"BLOCK": 64})
+    assert [each == threading.get_ident() for each in threads] == [True, False, False]
 
 
 def test_a_binary_that_is_first_needed_during_a_capture_is_loaded_beside_it(driver, monkeypatch):

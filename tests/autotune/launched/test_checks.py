@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 import triton_kernels as kernels
+from projects import call_until_tuned
 from triton_kernels import Clock, blocks, randn, zeros
 
 import tunewell as tw
@@ -169,3 +170,10 @@ def test_under_reproducible_the_fastest_config_with_the_first_ones_bits_wins():
         assert kernel.best_config.kwargs == {"BLOCK": 32, "HURRY": 2}
     kernel[(1,)](torch.ones(256), zeros(1), 256)
     assert kernel.best_config.kwargs == {"BLOCK": 128, "HURRY": 2}
+
+
+def test_in_the_background_each_config_is_checked_too(home):
+    kernel = autotune(blocks(8, 64, 16), ["n"])(double)
+    with tw.options(mode="background"):
+        call_until_tuned(lambda: doubles_rightly(kernel, 80) or pytest.fail("a wrong config ran"))
+    assert statuses(home) == {8: "ok", 16: "ok", 64: "wrong_result"}

@@ -128,7 +128,7 @@ class GpuVariant(NativeVariant):
         details = {
             "driver": self.driver.address,
             "code": (self._code.image, self._code.entry, dict(self._code.symbols)),
-            "geometry": tuple(self._geometry),
+            "geometry": tuple(self._extents.geometry(self._config, call, set())),
             "slots": self._slots,
             "codes": self._codes,
             "names": list(call.named),

@@ -86,6 +86,12 @@ class Launch(Launching):
     def programs(self, variant: Variant, call: Call) -> int | None:
         return math.prod(grid_of(self._kernel, call, self.keywords["grid"], _config_of(variant)))
 
+    def hollow(self) -> Launch:
+        twin = copy.copy(self)
+        twin.keywords = {**self.keywords, "grid": None}  # A grid's function often closes over the tensors.
+        twin.timer = self.timer and twin._time
+        return twin
+
     def status_of(self, error: BaseException) -> str:
         if is_passing(error):
             return "starved"
