@@ -24,6 +24,7 @@ import tunewell as tw
 from tunewell.ops.conv import solvers
 from tunewell.ops.conv.geometry import geometry_of
 from tunewell.ops.conv.problem import problem_of
+from tunewell.ops.threads import thread_count
 
 BUDGET, FULL_BUDGET = 8, 32  # configs for each shape that is trained on, and that is scored
 MOST_FLOPS, LEAST_FLOPS, MOST_ELEMENTS = 1.2e9, 8e6, 8e6
@@ -82,7 +83,7 @@ def draw_problem(seed, direction):
                 LEAST_FLOPS <= geometry.flops <= MOST_FLOPS
                 and sum(map(math.prod, geometry[:3])) <= MOST_ELEMENTS
             ):
-                return problem_of(geometry, x_last, y_last)
+                return problem_of(geometry, x_last, y_last, False, thread_count())
 
 
 def cases(purpose, count, seconds):

@@ -1,5 +1,7 @@
 """The three directions, as a user calls them, against PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -126,6 +128,48 @@ def test_tuning_is_not_misled_by_the_callers_data_and_happens_once(spent):
         ops.conv3d(x.numpy(), w.numpy(), padding=[1, 1, 1], groups=np.int64(8))
         assert spent("searches") == 0
     assert_close(y, torch.conv3d(x, w, padding=1, groups=8), equal_nan=True)
+
+
+def test_each_number_of_threads_has_its_own_decision(spent, set_threads):
+    x, w = numbers((1, 8, 3, 5, 6), (8, 1, 3, 3, 3))
+    with tw.options(budget=1):
+        for threads, searches in (1, 1), (2, 1), (1, 0):
+            set_threads(threads)
+            ops.conv3d(x, w, groups=8)
+            assert spent("searches") == searches
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "window"),
+    [
+        ((1, 16, 3, 6, 9), (16, 16, 3, 3, 3), {"padding": 1}),  # Winograd runs.
+        ((2, 6, 3, 6, 7), (6, 1, 3, 3, 3), {"padding": 1, "stride": (1, 2, 2), "groups": 6}),
+        ((1, 17, 2, 3, 7), (19, 17, 1, 1, 1), {}),
+    ],
+)
+def test_values_that_are_not_finite_are_pytorchs(untuned, x_shape, w_shape, window):
+    x, w = (each.abs() for each in numbers(x_shape, w_shape))
+    (grad,) = (each.abs() for each in numbers(torch.conv3d(x, w, **window).shape))
+    for spoilt, value in itertools.product(range(3), [torch.inf, -torch.inf, torch.nan]):
+        given = [x.clone(), w.clone(), grad.clone()]
+        given[spoilt].view(-1)[[0, given[spoilt].numel() // 2 + 3]] = value
+        a, b = (each.clone().requires_grad_() for each in given[:2])
+        y = torch.conv3d(a, b, **window)
+        want = y.detach(), *torch.autograd.grad(y, (a, b), given[2])
+        assert_close(ours(*given, **window), want, rtol=1e-4, atol=1e-3, equal_nan=True)
+
+
+def test_without_pytorch_an_infinity_stays_one(project):
+    code = """
+        sys.modules["torch"] = None
+        from tunewell import ops
+        tw.configure(mode="serve")
+        x, w = np.ones((1, 16, 3, 6, 9), np.float32), np.ones((16, 16, 3, 3, 3), np.float32)
+        x[0, 0, 1, 2, 4] = np.inf
+        y = ops.conv3d(x, w, padding=1)
+        say([int(np.isposinf(y).sum()), int(np.isnan(y).sum())])
+    """
+    assert project.python(code)["value"] == [16 * 27, 0]
 
 
 def test_it_tunes_without_pytorch(project):

@@ -45,10 +45,10 @@ CASES = [
 
 
 def arguments_of(direction, geometry, are_last, threads=3):
-    problem = problem_of(geometry, *are_last[:2])
+    problem = problem_of(geometry, *are_last, threads)
     # Copies end where their memory does, so that AddressSanitizer sees a read past them.
     arrays = [each.copy() for each in solvers.made_up(direction, problem._asdict())[-3:]]
-    return [*problem, are_last[2], threads, *arrays]
+    return [*problem, *arrays]
 
 
 def assert_exact(cases, flags):
@@ -78,7 +78,7 @@ def test_clang_builds_them_too(monkeypatch):
 def test_they_compile_to_whole_avx512_vectors():
     direction, geometry, _, config = CASES[0]
     op = solvers.declare(direction, ["-march=skylake-avx512"])
-    assembly = op.inspect(config, problem_of(geometry, False, False)._asdict()).assembly
+    assembly = op.inspect(config, problem_of(geometry, False, False, False, 1)._asdict()).assembly
     assert any("vfmadd" in line and "zmm" in line for line in assembly.splitlines())
 
 

@@ -72,8 +72,17 @@ def test_a_shape_is_tuned_once_for_arrays_and_tensors_of_any_strides(spent):
     assert spent("trials") > 2 and spent("searches") == 0
 
 
+def test_each_number_of_threads_has_its_own_decision_unless_the_product_is_small(spent, set_threads):
+    large, small = torch.ones(96, 96), torch.ones(5, 5)
+    with tw.options(budget=1):
+        for threads, searches in (1, 2), (2, 1), (1, 0):
+            set_threads(threads)
+            ops.matmul(large, large), ops.matmul(small, small)
+            assert spent("searches") == searches
+
+
 def test_every_config_that_may_win_is_right():
-    problem = {"m": 5, "n": 19, "k": 35, "transposed_a": False, "transposed_b": True}
+    problem = {"m": 5, "n": 19, "k": 35, "transposed_a": False, "transposed_b": True, "threads": 1}
     tried = kernel.matmul.resolve(*kernel.inputs(problem)).measurements
     assert {each.status for each in tried} == {"ok"}
     assert {each.config["METHOD"] for each in tried} == {"DOTS", "PACK_ONE"}
@@ -89,7 +98,8 @@ def test_every_shape_has_a_config_and_few_enough_to_try_them_all():
     random = np.random.default_rng(0)
     for _ in range(60):
         sizes = random.choice([1, 2, 3, 4, 15, 17, 32, 33, 64, 127, 129, 300, 5000], 3).tolist()
-        problem = dict(zip(kernel.KEY, (*sizes, *random.choice([False, True], 2).tolist()), strict=True))
+        flags, threads = random.choice([False, True], 2).tolist(), int(random.choice([1, 2, 16]))
+        problem = dict(zip(kernel.KEY, (*sizes, *flags, threads), strict=True))
         assert 1 <= sum(can_win(problem | config) for config in configs) <= 64, problem
 
 

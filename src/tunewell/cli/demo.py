@@ -21,6 +21,7 @@ from tunewell.core.device_lock import timing
 from tunewell.core.records import describe
 from tunewell.measure.peaks import roofline
 from tunewell.ops.gemm.kernel import matmul
+from tunewell.ops.threads import thread_count
 from tunewell.runtime.arguments import configs_for
 
 _ROUNDS, _CALLS = 5, 5
@@ -40,7 +41,7 @@ def demo(
     device = host_device()
     os.environ.setdefault("OMP_NUM_THREADS", str(device.units))  # OpenMP does not heed a container's quota.
     problem = {"m": size, "n": size, "k": size, "transposed_a": False, "transposed_b": False}
-    offered = configs_for(matmul, problem)
+    offered = configs_for(matmul, problem | {"threads": thread_count()})
     args = *_, a, b, c = offered.call.args
     tell(f"float32 matmul, {size} x {size} x {size}, on {device.key}")
     peaks, started = cpu_peaks(), time.monotonic()

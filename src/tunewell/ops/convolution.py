@@ -17,6 +17,8 @@ from tunewell.ops.conv.problem import Problem, problem_of
 from tunewell.ops.conv.storage import fresh, stored
 from tunewell.ops.threads import thread_count
 
+_NO_MEMORY = 1  # as in shape.h
+
 
 @untraced
 def conv3d(
@@ -31,9 +33,9 @@ def conv3d(
     if not is_on_cpu:
         return _gpu().forward(geometry, x, w)
     (source, is_last), (weights, weights_last) = stored("x", x), stored("w", w)
-    problem = problem_of(geometry, is_last, is_last)
+    problem = problem_of(geometry, is_last, is_last, weights_last, thread_count())
     y, target = fresh(x, geometry.output_shape, is_last)
-    _run(solvers.forward, problem, weights_last, source, weights, target)
+    _run(solvers.forward, solvers.FORWARD, problem, source, weights, target)
     return y
 
 
@@ -54,9 +56,9 @@ def conv3d_backward_data(
     if not is_on_cpu:
         return _gpu().backward_data(geometry, w, grad)
     (source, is_last), (weights, weights_last) = stored("grad", grad), stored("w", w)
-    problem = problem_of(geometry, is_last, is_last)
+    problem = problem_of(geometry, is_last, is_last, weights_last, thread_count())
     gradient, target = fresh(grad, geometry.input_shape, is_last)
-    _run(solvers.backward_data, problem, weights_last, source, weights, target)
+    _run(solvers.backward_data, solvers.BACKWARD_DATA, problem, source, weights, target)
     return gradient
 
 
@@ -77,9 +79,9 @@ def conv3d_backward_weight(
     if not is_on_cpu:
         return _gpu().backward_weight(geometry, x, grad)
     (source, x_last), (factors, y_last) = stored("x", x), stored("grad", grad)
-    problem = problem_of(geometry, x_last, y_last)
+    problem = problem_of(geometry, x_last, y_last, False, thread_count())
     gradient, target = fresh(x, geometry.weight_shape, False)
-    _run(solvers.backward_weight, problem, False, source, factors, target)
+    _run(solvers.backward_weight, solvers.BACKWARD_WEIGHT, problem, source, factors, target)
     return gradient
 
 
@@ -111,8 +113,16 @@ def _gpu() -> ModuleType:
     return conv_gpu
 
 
-def _run(op: tw.Op, problem: Problem, weights_last: bool, one: Any, other: Any, result: Any) -> None:
+def _run(op: tw.Op, direction: solvers.Direction, problem: Problem, *arrays: Any) -> None:
     if not problem.n:
-        result[...] = 0
-    elif op(*problem, int(weights_last), thread_count(), one, other, result):
-        raise MemoryError(f"{op.name} found no memory for its buffers.")
+        arrays[-1][...] = 0
+    elif outcome := op(*problem, *arrays):
+        if outcome & _NO_MEMORY:
+            raise MemoryError(f"{op.name} found no memory for its buffers.")
+        # An infinity may have become NaN, so PyTorch has the last word, or else the plain definition.
+        if torch := sys.modules.get("torch"):
+            with torch.autocast("cpu", enabled=False):
+                direction.stock(problem, *arrays)
+        else:
+            with np.errstate(all="ignore"):
+                arrays[-1][...] = direction.reference(*problem, *arrays)[[*direction.arrays][-1]]

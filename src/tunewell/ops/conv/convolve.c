@@ -48,6 +48,7 @@ typedef struct {
     RowTaps rows[ROWS];
     TAPS_ALONG(W) columns;
     Ahead ahead;
+    int has_non_finite;
 } Scratch;
 
 // `weights` is [output][input][tap], or with `weights_last` [output][tap][input].
@@ -182,8 +183,8 @@ INLINE void compute_panel(Scratch *scratch, const Block *block, const float *sla
         }
     }
     for (long row = 0; WINOGRAD && row < block->rows.count; row++) {
-        join_terms(sums.at + row * sums.row_step, width, result.at + row * result.row_step,
-                   result.column_step);
+        scratch->has_non_finite |= join_terms(sums.at + row * sums.row_step, width,
+                                              result.at + row * result.row_step, result.column_step);
     }
     if (is_staged) store_staged(scratch->staged, block, channels.count, target);
 }
@@ -194,6 +195,7 @@ OUTLINE void compute_chunk(Scratch *scratch, Chunk chunk, Range sheets, long sam
     for (long p = 0; p < panels; p++) {
         pack_weights(weights, weights_last, chunk_channels(chunk, p), scratch->weights + p * PANEL_WEIGHTS);
     }
+    scratch->has_non_finite |= has_non_finite(scratch->weights, panels * PANEL_WEIGHTS);
     for (Block block = {0}; take_block(&block, &sheets);) {
         fill_window(&block, chunk.slabs, source, samples, scratch->window);
         aim_ahead(&scratch->ahead, block, sheets, chunk, source, target);
@@ -211,14 +213,14 @@ OUTLINE void compute_chunk(Scratch *scratch, Chunk chunk, Range sheets, long sam
     }
 }
 
-// Returns 1 if there was no memory. The sizes after `n` are only the key: macros have their values.
+// The sizes from `groups` to `y_last` are only the key: macros have their values.
 int convolve(long n, long groups, long x_c, long y_c, long x_d, long x_h, long x_w, long k_d, long k_h,
              long k_w, long s_d, long s_h, long s_w, long p_d, long p_h, long p_w, long l_d, long l_h,
              long l_w, long x_last, long y_last, long weights_last, long threads, const float *source,
              const float *weights, float *target) {
     long sheets = sheet_count(n);
-    int has_failed = 0;
-#pragma omp parallel num_threads(threads) if (repays_threads(n)) reduction(| : has_failed)
+    int outcome = 0;
+#pragma omp parallel num_threads(threads) if (repays_threads(n)) reduction(| : outcome)
     {
         long thread = omp_get_thread_num(), team = omp_get_num_threads();
         // Sharing every chunk evens the load out, but then each thread packs all the weights.
@@ -226,15 +228,15 @@ int convolve(long n, long groups, long x_c, long y_c, long x_d, long x_h, long x
         Range own = share(thread, team, shares_chunks ? sheets : CHUNKS * sheets);
         void *memory = reserve(sizeof(Scratch));
         Scratch *scratch = aligned(memory);
-        has_failed = !memory;
-        if (memory) list_lines(&scratch->ahead);
+        if (memory) list_lines(&scratch->ahead), scratch->has_non_finite = 0;
         for (long chunk = 0; memory && chunk < CHUNKS; chunk++) {
             long first = own.first - (shares_chunks ? 0 : chunk * sheets);
             Range part = {MAX(first, 0), MIN(first + own.count, sheets) - MAX(first, 0)};
             if (part.count > 0)
                 compute_chunk(scratch, chunk_at(chunk), part, n, source, weights, weights_last, target);
         }
+        outcome = !memory ? NO_MEMORY : scratch->has_non_finite ? NOT_FINITE : 0;
         __builtin_free(memory);
     }
-    return has_failed;
+    return outcome;
 }

@@ -162,7 +162,8 @@ OUTLINE void sum_chunk(Scratch *scratch, Chunk chunk, Range sheets, long samples
 }
 
 // Adds up a panel's parts, which lie CHUNK_WEIGHTS apart, and stores them as [channel][source channel][tap].
-OUTLINE void store_panel(float *sums, long parts, Range channels, float *gradient) {
+// Returns NOT_FINITE or 0.
+OUTLINE int store_panel(float *sums, long parts, Range channels, float *gradient) {
     for (long part = 1; part < parts; part++) {
         for (long j = 0; j < PANEL_WEIGHTS; j += LANES)
             *(vector *)(sums + j) += *(vector *)(sums + part * CHUNK_WEIGHTS + j);
@@ -174,9 +175,10 @@ OUTLINE void store_panel(float *sums, long parts, Range channels, float *gradien
                           rows + i * TAPS, (long)IN * TAPS, channels.count - v);
         }
     }
+    return has_non_finite(gradient + channels.first * IN * TAPS, channels.count * IN * TAPS) ? NOT_FINITE : 0;
 }
 
-// Returns 1 if there was no memory. The sizes after `n` are only the key: macros have their values.
+// The sizes from `groups` to `y_last` are only the key: macros have their values.
 int correlate(long n, long groups, long x_c, long y_c, long x_d, long x_h, long x_w, long k_d, long k_h,
               long k_w, long s_d, long s_h, long s_w, long p_d, long p_h, long p_w, long l_d, long l_h,
               long l_w, long x_last, long y_last, long weights_last, long threads, const float *x,
@@ -184,14 +186,14 @@ int correlate(long n, long groups, long x_c, long y_c, long x_d, long x_h, long 
     enum { CHUNK_SIZE = CHUNK_SLABS * CHUNK_PANELS };
     long sheets = sheet_count(n), parts = CLAMP(sheets, 1, split_k);
     void *shared = reserve(split_k == 1 ? 0 : sizeof(float) * CHUNKS * parts * CHUNK_WEIGHTS);
-    if (!shared) return 1;
+    if (!shared) return NO_MEMORY;
     float *partial = aligned(shared);  // [chunk][part][CHUNK_WEIGHTS]
-    int has_failed = 0;
-#pragma omp parallel num_threads(threads) if (repays_threads(n)) reduction(| : has_failed)
+    int outcome = 0;
+#pragma omp parallel num_threads(threads) if (repays_threads(n)) reduction(| : outcome)
     {
         void *memory = reserve(sizeof(Scratch));
         Scratch *scratch = aligned(memory);
-        has_failed = !memory;
+        outcome = memory ? 0 : NO_MEMORY;
         if (memory) __builtin_memset(scratch->zeros, 0, sizeof scratch->zeros), list_lines(&scratch->ahead);
 #pragma omp for schedule(dynamic)
         for (long task = 0; task < CHUNKS * parts; task++) {
@@ -200,7 +202,7 @@ int correlate(long n, long groups, long x_c, long y_c, long x_d, long x_h, long 
             float *sums = split_k == 1 ? scratch->sums : partial + task * CHUNK_WEIGHTS;
             sum_chunk(scratch, chunk, share(task % parts, parts, sheets), n, x, grad, sums);
             for (long p = 0; split_k == 1 && p < chunk.slabs.count * chunk.panels.count; p++) {
-                store_panel(sums + p * PANEL_WEIGHTS, 1, chunk_channels(chunk, p), gradient);
+                outcome |= store_panel(sums + p * PANEL_WEIGHTS, 1, chunk_channels(chunk, p), gradient);
             }
         }
 #if split_k > 1
@@ -209,12 +211,12 @@ int correlate(long n, long groups, long x_c, long y_c, long x_d, long x_h, long 
             Chunk chunk = chunk_at(task / CHUNK_SIZE);
             long p = task % CHUNK_SIZE;
             float *sums = partial + task / CHUNK_SIZE * parts * CHUNK_WEIGHTS + p * PANEL_WEIGHTS;
-            if (p < chunk.slabs.count * chunk.panels.count)
-                store_panel(sums, parts, chunk_channels(chunk, p), gradient);
+            if (p < chunk.slabs.count * chunk.panels.count && !(outcome & NO_MEMORY))
+                outcome |= store_panel(sums, parts, chunk_channels(chunk, p), gradient);
         }
 #endif
         __builtin_free(memory);
     }
     __builtin_free(shared);
-    return has_failed;
+    return outcome;
 }

@@ -92,6 +92,21 @@ INLINE vector load_before(const float *from, const float *end) {
     return part;
 }
 
+// A lane is 0 if its value is finite. So the bitwise or of many says whether all of them were.
+INLINE indices non_finite_lanes(vector values) { return (indices)(values - values); }
+
+INLINE int has_any(indices lanes) {
+    int any = 0;
+    for (int l = 0; l < LANES; l++) any |= lanes[l];
+    return any != 0;
+}
+
+OUTLINE int has_non_finite(const float *from, long count) {
+    indices found = {0};
+    for (long j = 0; j < count; j += LANES) found |= non_finite_lanes(load_before(from + j, from + count));
+    return has_any(found);
+}
+
 // Transposes each 4 x 4 square of four vectors. Every instruction set does that without crossing lanes.
 INLINE void transpose_quads(vector v[4]) {
 #define LOW_SINGLES(q) q, LANES + q, q + 1, LANES + q + 1

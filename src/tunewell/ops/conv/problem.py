@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -67,6 +68,8 @@ class Problem(NamedTuple):
     l_w: int
     x_last: int  # 1 for channels-last
     y_last: int
+    weights_last: int
+    threads: int
 
     @classmethod
     def named(cls, fields: Mapping[str, Any]) -> Problem:
@@ -88,21 +91,26 @@ class Problem(NamedTuple):
     def weight_shape(self) -> Shape:
         return self.groups * self.y_c, self.x_c, self.k_d, self.k_h, self.k_w
 
+    def merged(self) -> Problem:
+        """Axes along which nothing is mixed become one, whose long rows fill the tiles."""
+        depth, height, width = self.axes
+        if height.is_pointwise and width.is_pointwise:
+            height, width = Axis(1), Axis(height.size * width.size)
+            if depth.is_pointwise:
+                depth, width = Axis(1), Axis(depth.size * width.size)
+        along = itertools.chain.from_iterable(zip(depth, height, width, strict=True))
+        return Problem._make([*self[:4], *along, *self[19:]])
+
 
 @functools.lru_cache(4096)
-def problem_of(geometry: Geometry, x_last: bool, y_last: bool) -> Problem:
+def problem_of(geometry: Geometry, x_last: bool, y_last: bool, weights_last: bool, threads: int) -> Problem:
     _require_limits(geometry)
     x, w, _, stride, padding, dilation, groups = geometry
     # A filter of one tap has no dilation.
     dilation = tuple(step if taps > 1 else 1 for taps, step in zip(w[2:], dilation, strict=True))
-    depth, height, width = map(Axis, x[2:], w[2:], stride, padding, dilation)
-    # Axes along which nothing is mixed become one, whose long rows fill the tiles.
-    if height.is_pointwise and width.is_pointwise:
-        height, width = Axis(1), Axis(height.size * width.size)
-        if depth.is_pointwise:
-            depth, width = Axis(1), Axis(depth.size * width.size)
-    along = (each for field in zip(depth, height, width, strict=True) for each in field)
-    return Problem._make([x[0], groups, w[1], w[0] // groups, *along, int(x_last), int(y_last)])
+    along = *x[2:], *w[2:], *stride, *padding, *dilation
+    formats = map(int, (x_last, y_last, weights_last))
+    return Problem._make([x[0], groups, w[1], w[0] // groups, *along, *formats, threads])
 
 
 def _require_limits(geometry: Geometry) -> None:

@@ -21,9 +21,9 @@ Index = tuple[EllipsisType | int | slice, ...]
 
 
 def forward(*arguments: Any) -> dict[str, Any]:
-    problem, (weights_last, _, source, weights, target) = _split(arguments)
+    problem, (source, weights, target) = _split(arguments)
     x = _grouped(source, problem.x_shape, problem.x_last, problem.groups)
-    w = _filters(weights, problem, weights_last)
+    w = _filters(weights, problem)
     y = np.zeros((problem.n, problem.groups, problem.y_c, *problem.y_shape[2:]), np.float32)
     for tap, in_x, in_y in _taps(problem):
         y[in_y] += _mixed(w[tap], x[in_x])
@@ -31,9 +31,9 @@ def forward(*arguments: Any) -> dict[str, Any]:
 
 
 def backward_data(*arguments: Any) -> dict[str, Any]:
-    problem, (weights_last, _, source, weights, target) = _split(arguments)
+    problem, (source, weights, target) = _split(arguments)
     y = _grouped(source, problem.y_shape, problem.y_last, problem.groups)
-    w = _filters(weights, problem, weights_last).swapaxes(1, 2)
+    w = _filters(weights, problem).swapaxes(1, 2)
     x = np.zeros((problem.n, problem.groups, problem.x_c, *problem.x_shape[2:]), np.float32)
     for tap, in_x, in_y in _taps(problem):
         x[in_x] += _mixed(w[tap], y[in_y])
@@ -41,7 +41,7 @@ def backward_data(*arguments: Any) -> dict[str, Any]:
 
 
 def backward_weight(*arguments: Any) -> dict[str, Any]:
-    problem, (_, _, source, grad, gradient) = _split(arguments)
+    problem, (source, grad, gradient) = _split(arguments)
     x = _grouped(source, problem.x_shape, problem.x_last, problem.groups)
     y = _grouped(grad, problem.y_shape, problem.y_last, problem.groups)
     w = np.zeros((problem.groups, problem.y_c, *problem.weight_shape[1:]), np.float32)
@@ -67,10 +67,10 @@ def _grouped(stored: Any, shape: Shape, is_last: int, groups: int) -> Floats:
     return plain.reshape(shape[0], groups, shape[1] // groups, *shape[2:])
 
 
-def _filters(stored: Any, problem: Problem, is_last: int) -> Floats:
+def _filters(stored: Any, problem: Problem) -> Floats:
     """As (group, output channel, input channel, depth, height, width)."""
     shape = problem.weight_shape
-    return _logical(stored, shape, is_last).reshape(problem.groups, problem.y_c, *shape[1:])
+    return _logical(stored, shape, problem.weights_last).reshape(problem.groups, problem.y_c, *shape[1:])
 
 
 def _stored(grouped: Floats, is_last: int) -> Floats:

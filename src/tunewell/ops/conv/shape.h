@@ -31,6 +31,10 @@
 #define FIRST_READ(A, at) (BACKWARD ? -floor_of(REACH(A) - (at) - P_##A, S_##A) : (at) * S_##A - P_##A)
 #define LAST_READ(A, at) (BACKWARD ? ((at) + P_##A) / S_##A : (at) * S_##A - P_##A + REACH(A))
 
+// What a kernel returns, as bits. Padding and Winograd's differences can turn an infinity into NaN, so a kernel
+// reports where that may have happened, and the caller computes the result again.
+enum { NO_MEMORY = 1, NOT_FINITE = 2 };
+
 INLINE long floor_of(long x, long y) { return x / y - (x % y < 0); }
 
 enum {

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tunewell as tw
-from tunewell.ops.conv import reference
+from tunewell.ops.conv import reference, stock
 from tunewell.ops.conv.problem import Problem
 from tunewell.ops.conv.spaces import SIZES, spaces
-from tunewell.ops.threads import thread_count
 
 _HERE = Path(__file__).parent
 SHIPPED = _HERE / "shipped"
@@ -25,7 +24,7 @@ SHIPPED = _HERE / "shipped"
 # scheduling would push the tiles out of the registers.
 _FLAGS = "-O2", "-fno-schedule-insns", "-fopenmp"
 _VALUES = np.array([-3, -2, -1, 1, 2, 3], np.float32)
-_COMPILED = Problem._fields[1:]
+_COMPILED = Problem._fields[1:-2]
 
 
 class Direction(NamedTuple):
@@ -33,17 +32,23 @@ class Direction(NamedTuple):
     entry: str
     arrays: Mapping[str, str]  # The last arguments, the result last of all, each as a key of `SIZES`.
     reference: Callable[..., Mapping[str, Any]]
+    stock: Callable[..., None]
     is_backward: bool = False  # Whether the filter is applied from y to x.
 
 
 FORWARD = Direction(
-    "conv3d", "convolve", {"source": "x", "weights": "weight", "target": "y"}, reference.forward
+    "conv3d",
+    "convolve",
+    {"source": "x", "weights": "weight", "target": "y"},
+    reference.forward,
+    stock.forward,
 )
 BACKWARD_DATA = Direction(
     "conv3d_backward_data",
     "convolve",
     {"source": "y", "weights": "weight", "target": "x"},
     reference.backward_data,
+    stock.backward_data,
     is_backward=True,
 )
 BACKWARD_WEIGHT = Direction(
@@ -51,6 +56,7 @@ BACKWARD_WEIGHT = Direction(
     "correlate",
     {"x": "x", "grad": "y", "gradient": "weight"},
     reference.backward_weight,
+    stock.backward_weight,
 )
 DIRECTIONS = {each.name: each for each in (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT)}
 
@@ -87,7 +93,7 @@ def declare(direction: Direction, flags: Sequence[str] = (), **options: Any) -> 
 
 def _constants(problem: dict[str, Any]) -> dict[str, int]:
     # Batch sizes share a binary. With no loop, its digest is the same in every version of Python.
-    return dict(zip(map(str.upper, _COMPILED), map(problem.__getitem__, _COMPILED), strict=True))
+    return dict(zip(map(str.upper, _COMPILED), Problem.named(problem).merged()[1:-2], strict=True))
 
 
 def made_up(direction: Direction, named: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -98,7 +104,7 @@ def made_up(direction: Direction, named: Mapping[str, Any]) -> tuple[Any, ...]:
     random = np.random.default_rng(0)
     # Repeating a prime number of values is quick, and lines up with no axis.
     arrays = [np.resize(random.choice(_VALUES, 10007), count) for count in counts]
-    return *problem, 0, thread_count(), *arrays
+    return *problem, *arrays
 
 
 def _work(direction: Direction, named: Mapping[str, Any]) -> tuple[float, int]:
@@ -111,8 +117,7 @@ def _work(direction: Direction, named: Mapping[str, Any]) -> tuple[float, int]:
 
 
 def _with_shipped(direction: Direction) -> tw.Op:
-    selector = SHIPPED / f"{direction.name}.safetensors"
-    return declare(direction, databases=[SHIPPED / "decisions.json"], selectors=[selector])
+    return declare(direction, databases=[SHIPPED / "decisions.json"])
 
 
 forward = _with_shipped(FORWARD)

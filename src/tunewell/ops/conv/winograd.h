@@ -31,14 +31,20 @@ OUTLINE void spread_weights(float *weights) {
 }
 
 // Turns a row of summed terms, each a PANEL, into `columns` of the target. `to` may be `terms`.
-OUTLINE void join_terms(const float *terms, long columns, float *to, long column_step) {
+// Returns whether one of them is not finite.
+OUTLINE int join_terms(const float *terms, long columns, float *to, long column_step) {
+    indices found = {0};
     for (long column = 0; column < columns; column += 2, terms += 4 * PANEL, to += 2 * column_step) {
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             const vector *from = (const vector *)terms + v;
             vector p = from[0], q = from[PANEL_VECTORS], r = from[2 * PANEL_VECTORS],
                    s = from[3 * PANEL_VECTORS];
             ((vector *)to)[v] = p + q + r;
-            if (column + 1 < columns) ((vector *)(to + column_step))[v] = q - r - s;
+            found |= non_finite_lanes(p + q + r);
+            if (column + 1 == columns) continue;
+            ((vector *)(to + column_step))[v] = q - r - s;
+            found |= non_finite_lanes(q - r - s);
         }
     }
+    return has_any(found);
 }

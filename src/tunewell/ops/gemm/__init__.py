@@ -11,6 +11,7 @@ import tunewell as tw
 from tunewell.core.pytorch import untraced
 from tunewell.ops.allocation import empty_tensor
 from tunewell.ops.gemm import kernel
+from tunewell.ops.gemm.space import repays_threads
 from tunewell.ops.threads import thread_count
 
 _FLOAT32 = np.dtype(np.float32)
@@ -54,7 +55,9 @@ def _any_product(a: Any, b: Any) -> Any:
         c = left.new_empty(m, n) if m * n < _LARGE else empty_tensor((m, n), (n, 1))
     if not (m and n and k):
         c[...] = 0
-    elif _multiply(m, n, k, transposed_a, transposed_b, thread_count(), left, right, c):
+        return c
+    threads = thread_count() if repays_threads(m, n, k) else 1  # Small products share a decision.
+    if _multiply(m, n, k, transposed_a, transposed_b, threads, left, right, c):
         raise MemoryError("matmul found no memory for its buffers.")
     return c
 

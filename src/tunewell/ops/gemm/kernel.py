@@ -9,18 +9,17 @@ import numpy as np
 
 import tunewell as tw
 from tunewell.ops.gemm.space import SPACE
-from tunewell.ops.threads import thread_count
 
-KEY = ("m", "n", "k", "transposed_a", "transposed_b")
+KEY = ("m", "n", "k", "transposed_a", "transposed_b", "threads")
 
 
 def inputs(problem: Mapping[str, Any]) -> tuple[Any, ...]:
     """Small whole numbers. Their sums are exact in any order, so no check fails by rounding."""
-    m, n, k, transposed_a, transposed_b = (problem[name] for name in KEY)
+    m, n, k, transposed_a, transposed_b, threads = (problem[name] for name in KEY)
     random = np.random.default_rng(0)
     a = random.integers(-8, 9, (k, m) if transposed_a else (m, k), np.int8).astype(np.float32)
     b = random.integers(-8, 9, (n, k) if transposed_b else (k, n), np.int8).astype(np.float32)
-    return m, n, k, bool(transposed_a), bool(transposed_b), thread_count(), a, b, np.zeros((m, n), np.float32)
+    return m, n, k, bool(transposed_a), bool(transposed_b), threads, a, b, np.zeros((m, n), np.float32)
 
 
 def _reference(

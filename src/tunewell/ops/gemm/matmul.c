@@ -87,7 +87,7 @@ OUTLINE int multiply_share(long thread, long threads, const float *x, const floa
     return 0;
 }
 
-// The first five arguments are the key, and have become the constants above.
+// The first five arguments have become the constants above.
 int matmul(long m, long n, long k, _Bool transposed_a, _Bool transposed_b, long threads,
            const float *a, const float *b, float *c) {
     const float *x = SWAP ? b : a, *y = SWAP ? a : b;

@@ -22,10 +22,19 @@ class _View(NamedTuple):
     y_is_transposed: bool
 
 
+def _work(m: int, n: int, k: int) -> int:
+    """In multiply-adds. Reading a float takes about as long as four."""
+    return max(m, 4) * max(n, 4) * k
+
+
+def repays_threads(m: int, n: int, k: int) -> bool:
+    return _work(m, n, k) >= _LEAST_THREADED
+
+
 def _can_win(given: Mapping[str, Any]) -> bool:
     m, n, k, a, b = (given[name] for name in ("m", "n", "k", "transposed_a", "transposed_b"))
-    work = max(m, 4) * max(n, 4) * k
-    if work < _LEAST_THREADED if given["THREADED"] else work > _MOST_UNTHREADED:
+    is_shared = given["threads"] > 1 and repays_threads(m, n, k)
+    if not is_shared if given["THREADED"] else is_shared and _work(m, n, k) > _MOST_UNTHREADED:
         return False
     view = _View(n, m, k, not b, not a) if given["SWAP"] else _View(m, n, k, a, b)
     method, vectors, block = given["METHOD"], given["VECTORS"], (given["DEPTH"], given["BAND"])

@@ -1,0 +1,48 @@
+"""PyTorch's own routine for each direction, on a solver's arguments. PyTorch must be loaded already."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tunewell.ops.conv.geometry import Shape
+from tunewell.ops.conv.problem import Problem
+
+
+def forward(p: Problem, source: Any, weights: Any, target: Any) -> None:
+    x, w = _logical(source, p.x_shape, p.x_last), _logical(weights, p.weight_shape, p.weights_last)
+    y = sys.modules["torch"].conv3d(x, w, None, *_window(p), p.groups)
+    _logical(target, p.y_shape, p.y_last).copy_(y)
+
+
+def backward_data(p: Problem, source: Any, weights: Any, target: Any) -> None:
+    grad, w = _logical(source, p.y_shape, p.y_last), _logical(weights, p.weight_shape, p.weights_last)
+    x = _logical(target, p.x_shape, p.x_last)
+    x.copy_(_gradient(p, grad, x, w, 0))
+
+
+def backward_weight(p: Problem, x: Any, grad: Any, gradient: Any) -> None:
+    x, grad = _logical(x, p.x_shape, p.x_last), _logical(grad, p.y_shape, p.y_last)
+    w = _logical(gradient, p.weight_shape, False)
+    w.copy_(_gradient(p, grad, x, w, 1))
+
+
+def _gradient(p: Problem, grad: Any, x: Any, w: Any, which: int) -> Any:
+    """Of x (0) or of w (1), whose own values are not read."""
+    backward = sys.modules["torch"].ops.aten.convolution_backward.default
+    wanted = which == 0, which == 1, False
+    return backward(grad, x, w, None, *_window(p), False, (0, 0, 0), p.groups, wanted)[which]
+
+
+def _window(p: Problem) -> tuple[Shape, Shape, Shape]:
+    return (p.s_d, p.s_h, p.s_w), (p.p_d, p.p_h, p.p_w), (p.l_d, p.l_h, p.l_w)
+
+
+def _logical(stored: Any, shape: Shape, is_last: int) -> Any:
+    """A tensor of PyTorch's shape over the same memory."""
+    if isinstance(stored, np.ndarray):
+        stored = sys.modules["torch"].from_numpy(stored if stored.flags.writeable else stored.copy())
+    n, c, d, h, w = shape
+    return stored.view(n, d, h, w, c).permute(0, 4, 1, 2, 3) if is_last else stored.view(shape)
