@@ -135,6 +135,11 @@ class Program(ABC):
         """The build in words, which `explain` compares."""
 
     @property
+    def arguments(self) -> Sequence[str]:
+        """`names`, and those that can only be passed by keyword."""
+        return self.names
+
+    @property
     def builds_ahead(self) -> bool:
         """Whether making a variant compiles it, so that a search should make several in parallel."""
         return self.has_binaries

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from array import array as ArrayType
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,10 @@ class _Function(CallerProgram):
 
     def place(self) -> Place:
         return HostWithTorch()
+
+    @property
+    def arguments(self) -> Sequence[str]:
+        return list(self._signature.parameters)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if given := [name for name in kwargs if name in self._tuned]:

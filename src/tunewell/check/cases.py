@@ -117,7 +117,9 @@ class Cases:
         self.unnamed = [
             each
             for each in arrays
-            if each.name in call.arrays and each.name in sandbox.outputs and each.name not in self._written
+            if each.name in call.arrays
+            and each.name in sandbox.outputs
+            and each.name not in self._written | standard.scratch
         ]
 
     def conditions(self) -> list[str]:

@@ -286,6 +286,7 @@ class Judge:
             return {
                 name: Expected(answer[name], self._precision, before.get(name), name in fresh)
                 for name in answer
+                if name not in self._standard.scratch
             }
         assert self.trusted is not None
         with self._results(self.trusted, Case({}, contents, {}), asks=False) as results:
@@ -293,4 +294,8 @@ class Judge:
 
     def _expected(self, results: Mapping[str, Any], contents: Any) -> dict[str, Expected]:
         before, names = self._runner.sandbox.before(contents), (*self._runner.sandbox.outputs, RETURN)
-        return {name: Expected(results[name], self._precision, before.get(name)) for name in names}
+        return {
+            name: Expected(results[name], self._precision, before.get(name))
+            for name in names
+            if name not in self._standard.scratch
+        }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tunewell.core.errors import Error
@@ -40,6 +40,12 @@ class Standard:
         self.tolerance = check if isinstance(check, Tolerance) else Tolerance()
         # Nobody has said how such configs must agree, so a disagreement narrows the search and is no error.
         self.is_lenient = is_borrowed and reference is None and check is True
+        self.scratch: frozenset[str] = frozenset()  # Outputs that are restored, but not compared.
+
+    def with_scratch(self, names: Iterable[str]) -> Standard:
+        made = Standard(self.reference, self.check, self.is_lenient)
+        made.scratch = frozenset(names)
+        return made
 
     @property
     def against(self) -> str:
@@ -58,7 +64,7 @@ class Standard:
         """Evidence is stale once this changes."""
         from tunewell.core.records import digest
 
-        parts = [self.against, repr(self.tolerance)]
+        parts = [self.against, repr(self.tolerance), *sorted(self.scratch)]
         for function in filter(callable, (self.reference, self.check)):
             from tunewell.toolchain.python_code import code_digest
 

@@ -60,6 +60,10 @@ class FormatError(Error):
     """A file cannot be read. The message names the file, the place and the cause."""
 
 
+class RulesError(FormatError):
+    """The rules file is unreadable, or does not fit a kernel."""
+
+
 class NewerFormat(FormatError):
     """A later release wrote this file, so it is neither read nor replaced."""
 

@@ -18,6 +18,7 @@ from tunewell.core.records import NOTHING
 
 MODES = ("tune", "retune", "serve", "strict", "background")
 _PREFIX = "TUNEWELL_"
+ADOPTING = "_TUNEWELL_ADOPT"  # This variable is set where children adopt their Triton kernels.
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
@@ -35,6 +36,7 @@ class Options(NamedTuple):
     seed: int = 0
     progress: bool | None = None
     cache_limit: int = 2 << 30
+    rules: Path | None = None
 
 
 def _path(value: Any) -> Path:
@@ -100,6 +102,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "seed": (_whole, "a whole number, 0 or more"),
     "progress": (_switch, "true or false"),
     "cache_limit": (parse_size, "a number of bytes, or a size such as '500MB'"),
+    "rules": (_path, "the path of a TOML file"),
 }
 
 
@@ -128,14 +131,37 @@ _scope_numbers: dict[frozenset[tuple[str, Any]], int] = {frozenset(): 0}
 _scopes: dict[int, Mapping[str, Any]] = {0: NOTHING}
 _configured: Mapping[str, Any] = NOTHING
 after_configure: list[Callable[[], None]] = []
+after_rules: list[Callable[[], None]] = []  # These run whenever code names a rules file.
+_overwritten: dict[str, str] = {}  # What the variables that `export_options` set held before.
 
 
 def configure(**options: Any) -> None:
     """Set options for the whole process. None takes a setting away."""
     global _configured
     _configured = _updated(_configured, options)
-    for callback in after_configure:
+    if ADOPTING in os.environ:
+        export_options()
+    for callback in (*after_configure, *(after_rules if "rules" in options else ())):
         callback()
+
+
+def export_options() -> None:
+    """Copy the configured options into the environment for children, and undo those that were taken away."""
+    variables = as_variables(_configured)
+    for name in variables:
+        _overwritten.setdefault(name, os.environ.get(name, ""))
+    os.environ.update(variables)
+    for name in _overwritten.keys() - variables.keys():
+        os.environ[name] = _overwritten.pop(name)
+        if not os.environ[name]:
+            del os.environ[name]
+
+
+def as_variables(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        _PREFIX + name.upper(): os.pathsep.join(map(str, value)) if isinstance(value, tuple) else str(value)
+        for name, value in settings.items()
+    }
 
 
 @contextlib.contextmanager
@@ -146,6 +172,8 @@ def options(**options: Any) -> Iterator[None]:
     _scopes.setdefault(number, settings)
     token = SCOPE.set(number)
     try:
+        for callback in after_rules if "rules" in options else ():
+            callback()
         yield
     finally:
         SCOPE.reset(token)
@@ -156,9 +184,19 @@ def scoped_options(context: contextvars.Context | None = None) -> Mapping[str, A
     return _scopes[SCOPE.get() if context is None else context.get(SCOPE, 0)]
 
 
+def options_from_code() -> dict[str, Any]:
+    """Those that `configure` and `with options` have set."""
+    return {**_configured, **_scopes[SCOPE.get()]}
+
+
+def options_from_anywhere() -> dict[str, Any]:
+    """Those that the application has set, in code or in the environment."""
+    return _from_environment() | options_from_code()
+
+
 def current_options(own: Mapping[str, Any] = NOTHING) -> Options:
     """The options in force here. `own` are a kernel's parsed keywords, which give way to all else."""
-    settings = {**own, **_from_environment(), **_configured, **_scopes[SCOPE.get()]}
+    settings = {**own, **options_from_anywhere()}
     if "home" in settings:
         named_homes.add(settings["home"])
     else:

@@ -118,6 +118,9 @@ class lazy(Generic[_T]):
 
 
 Counter = Literal["compiles", "binary_hits", "searches", "trials", "checks", "misses"]
+Event = Literal["counted", "adopted", "left", "searched", "missed", "matched"]
+
+TALLY_FILE = "_TUNEWELL_TALLY"  # `tunewell run` sets this variable. The underscore marks it as no option.
 
 _counts: dict[str, int] = dict.fromkeys(get_args(Counter), 0)
 _lock = ForkSafeLock()
@@ -126,6 +129,21 @@ _lock = ForkSafeLock()
 def count(counter: Counter) -> None:
     with _lock:
         _counts[counter] += 1
+    tally("counted", counter)
+
+
+def tally(event: Event, name: str, **facts: object) -> None:
+    """Tell `tunewell run` of an event, for its summary. `name` is a kernel's, a counter's or a pattern's.
+
+    Each event is appended to a file at once, as a line of JSON, so a process that is killed still counts.
+    """
+    if path := os.environ.get(TALLY_FILE):
+        import json
+
+        line = json.dumps({"event": event, "name": name, "process": os.getpid(), **facts})
+        # The file is never made here, since a process may outlive the command that reads it.
+        with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
+            file.write(f"{line}\n".encode())
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ _ORIGINS = {
     "inherited": "found for another build or space",
     "predicted": "a selector's guess",
     "nearest": "the winner of the closest problem",
+    "pinned": "set by the rules file",
     "default": "nothing better is known",
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tunewell.backends.protocol import Watch
@@ -18,6 +18,12 @@ from tunewell.solvers.declaration import Declaration, Solver
 
 
 def exact_path(declaration: Declaration, given: Mapping[str, Any]) -> WarmPath:
+    # The problem may choose the binary, through `constants`.
+    watch = Watch(frozenset(declaration.keying.names))
+    return WarmPath(declaration, exact_answer(declaration, given), lambda: watch)
+
+
+def exact_answer(declaration: Declaration, given: Mapping[str, Any]) -> Callable[[Configs, Catalog], Answer]:
     """A value may be from outside the space, but the constraints hold: they may keep it in bounds."""
     solver, own = config_of(declaration, given)
     config = {SOLVER: solver.name, **own} if declaration.has_rivals else own
@@ -43,8 +49,7 @@ def exact_path(declaration: Declaration, given: Mapping[str, Any]) -> WarmPath:
                 f"The config {describe(config)} of {declaration.name} does not build:\n{error}"
             ) from None
 
-    # The problem may choose the binary, through `constants`.
-    return WarmPath(declaration, answer, lambda: Watch(frozenset(declaration.keying.names)))
+    return answer
 
 
 def config_of(declaration: Declaration, given: Mapping[str, Any]) -> tuple[Solver, Config]:

@@ -75,7 +75,7 @@ class Op(Tunable):
         listed = list(kernels) if isinstance(kernels, Iterable) else []
         if not listed or not all(isinstance(kernel, Kernel) for kernel in listed):
             raise Error(f"The Op {name} needs a list of one or more tw.Kernel.")
-        solvers = [kernel._declaration.solvers[0] for kernel in listed]
+        solvers = [kernel._as_declared.solvers[0] for kernel in listed]
         for position, solver in enumerate(solvers):
             first = solvers[0]
             if solver.name in [each.name for each in solvers[:position]]:
@@ -95,7 +95,7 @@ class Op(Tunable):
                     f"{first.name} and {solver.name} differ in `key` or `bucket`. Give an Op's kernels the "
                     "same."
                 )
-        theirs = [kernel._declaration.callbacks for kernel in listed]
+        theirs = [kernel._as_declared.callbacks for kernel in listed]
         callbacks = Callbacks(
             reference or next(filter(None, (each.reference for each in theirs)), None),
             check,

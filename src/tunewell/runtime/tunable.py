@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from tunewell.catalog.layers import Catalog
 from tunewell.core.errors import Error, warn_once
-from tunewell.core.options import after_configure
+from tunewell.core.options import after_configure, options_from_anywhere
 from tunewell.core.pytorch import random_state_kept, unobserved, untraced
 from tunewell.core.records import canonical
 from tunewell.lookup.history import History
@@ -22,6 +23,7 @@ from tunewell.solvers.configs import Configs, Offer
 from tunewell.solvers.declaration import Declaration
 
 if TYPE_CHECKING:
+    from tunewell.core.rules import Rule, Rules, Signature
     from tunewell.runtime.decision import Decision
     from tunewell.runtime.inspection import Inspection
 
@@ -91,6 +93,13 @@ def _imported(module: str, variable: str) -> Any:
     return operator.attrgetter(variable)(importlib.import_module(module))
 
 
+def _signatures(is_wanted: Callable[[str], object]) -> Iterator[Signature]:
+    for each in declared():
+        if is_wanted(each.name):
+            with contextlib.suppress(Error):  # Its source cannot be read, which its own call will report.
+                yield each._signature()
+
+
 def _forget_all() -> None:
     for each in declared():
         each._forget()
@@ -107,7 +116,8 @@ class Tunable:
         __call__: Callable[..., Any]
 
     def __init__(self, declaration: Declaration) -> None:
-        self._declaration = declaration
+        self._declaration = self._as_declared = declaration  # They differ where a rule applies.
+        self._rules: Rules | None = None
         self._searched: list[Mapping[str, Any]] = []
         self._forget()
         DECLARED[id(self)] = self
@@ -171,8 +181,11 @@ class Tunable:
         return inspect(self._declaration, config, problem)
 
     def _decision(self, args: tuple[Any, ...], kwargs: dict[str, Any], afresh: bool) -> Decision:
-        from tunewell.runtime.decision import decision_of
+        from tunewell.runtime.decision import Decision, decision_of
 
+        self._follow_rules()
+        if self._rules and (pinned := self._declaration.pinned) and not afresh:
+            return Decision(dict(pinned), "pinned", None, self._rules.path, [], None)
         catalog = self._declaration.catalog()
         with unobserved():
             configs = bind(self._declaration, args, kwargs, catalog)
@@ -184,6 +197,31 @@ class Tunable:
             self._forget_namesakes()
         return decision_of(answer, configs, history)
 
+    def _follow_rules(self) -> bool:
+        """Apply the rules file that is in force here. True if that has replaced the declaration."""
+        path = {**self._as_declared.options, **options_from_anywhere()}.get("rules")
+        if path is None and self._rules is None:
+            return False
+        from tunewell.core.rules import NO_RULE, finders, read_rules
+
+        if (rules := path and read_rules(path)) is self._rules:
+            return False
+        finders.add(_signatures)
+        self._declaration = self._under(rules.rule_for(self.name, self._signature) if rules else NO_RULE)
+        self._rules = rules
+        self._forget()
+        return True
+
+    def _signature(self) -> Signature:
+        from tunewell.runtime.rules import signature_of
+
+        return signature_of(self._as_declared)
+
+    def _under(self, rule: Rule) -> Declaration:
+        from tunewell.runtime.rules import under
+
+        return under(rule, self._as_declared)
+
     def _forget(self) -> None:
         """Drop every answer, since options or decisions have changed."""
 
@@ -191,14 +229,21 @@ class Tunable:
             if path is self._warm:
                 self.__call__ = path.call
 
+        def successor() -> Callable[..., Any] | None:
+            return self.__call__ if self._follow_rules() else None
+
         self._has_guessed = False
         self._histories: dict[Hashable, History] = {}
         self._fixed: dict[Hashable, WarmPath] = {}
-        self._warm = WarmPath(self._declaration, self._answer, self._declaration.watch, changed)
+        self._warm = WarmPath(self._declaration, self._answer, self._declaration.watch, changed, successor)
         self.__call__ = self._warm.call
 
     def _answer(self, configs: Configs, catalog: Catalog) -> Answer:
         """For a call that the warm path does not know."""
+        if pinned := configs.declaration.pinned:
+            from tunewell.runtime.exact import exact_answer
+
+            return exact_answer(configs.declaration, pinned)(configs, catalog)
         if not can_be_tried(configs):
             # A gate takes a meta tensor for one on the CPU, so it must not remember this.
             variant = configs.runnable(configs.domain.config(configs.default), catalog)

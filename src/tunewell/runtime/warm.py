@@ -27,7 +27,8 @@ _MOST_USES = 64  # A mix that comes so often is worth the full lookup that teach
 class WarmPath:
     """`answer` finds the variant for a call. `changed` is told when `call` is a new function.
 
-    `watch` is what the answers depend on, to begin with.
+    `watch` is what the answers depend on, to begin with. `successor` gives the function that takes a call
+    instead, where this path's declaration no longer holds.
     """
 
     def __init__(
@@ -36,9 +37,11 @@ class WarmPath:
         answer: Callable[[Configs, Catalog], Answer],
         watch: Callable[[], Watch],
         changed: Callable[[WarmPath], None] = lambda path: None,
+        successor: Callable[[], Callable[..., Any] | None] = lambda: None,
     ) -> None:
         self._declaration, self._answer = declaration, answer
         self._first_watch, self._changed = watch, changed
+        self._successor = successor
         self._watch: Watch | None = None
         self._launchers: dict[Variant, Callable[..., Any]] = {}
         self.call: Callable[..., Any] = untraced(lambda *args, **kwargs: self._miss(None, None, args, kwargs))
@@ -50,6 +53,8 @@ class WarmPath:
             and (launch := memory.doubts.answer(key, args, kwargs) or memory.mixes.answer(key, args, kwargs))
         ):
             return launch(*args, **kwargs)
+        if call := self._successor():
+            return call(*args, **kwargs)
         found = configs, answer, _ = self._resolved(args, kwargs)
         if answer.is_lasting and (watch := self._widened(configs, answer)) != (memory and memory.watch):
             # This is the first call, or the answer depends on something that the gate does not tell apart.

@@ -108,7 +108,7 @@ class Solver:
 
     def __init__(self, name: str, source: Source, outline: Outline, keying: Keying) -> None:
         self.name, self.outline, self.keying = name, outline, keying
-        self._source = source
+        self.source = source
         self.options: Mapping[str, Any] = {}  # Those of its declaration.
         self._program: Program | None = None
         self._reading = ForkSafeLock()
@@ -119,8 +119,8 @@ class Solver:
         if self._program is None:
             with self._reading:
                 if self._program is None:
-                    self._source._recall(self.options)
-                    self._program = self._source._read(self.name, self.outline.parameters, self.keying.names)
+                    self.source._recall(self.options)
+                    self._program = self.source._read(self.name, self.outline.parameters, self.keying.names)
         return self._program
 
     @lazy
@@ -180,6 +180,7 @@ class Declaration:
         self.keying = solvers[0].keying
         self.standard = Standard(callbacks.reference, callbacks.check, is_borrowed)
         self.ledger = Ledger()
+        self.pinned: Config | None = None  # A rule may ask for this config, with no search or check.
         module = module or declaring_module()
         self.module = name_of_module(module)
         own = dict(options)

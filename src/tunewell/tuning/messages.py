@@ -156,7 +156,8 @@ def warn_of_left_out(trials: Trials) -> None:
             f"{len(rejected)} of {len(trials.results)} configs of {configs} disagree with "
             f"{describe(configs.domain.config(trials.baseline))}, and are left out: {named}{more}. With the "
             f"first of those, {rejected[0].notes.get('reason')}. If they are right too, give `check=` or a "
-            "`reference`, and tune again with mode='retune'.",
+            "`reference`, or in a rules file name that output as `scratch`. Then tune again with "
+            "mode='retune'.",
         )
 
 
