@@ -106,7 +106,8 @@ class WarmKeys:
         guards = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         parts = [str(next(_marks)), "scope()"]
         for at, (name, value) in enumerate(zip((*names, *kwargs), values, strict=True)):
-            scope |= {f"type{at}": type(value), f"kinds{at}": watch.kinds and watch.kinds(name)}
+            # On a subclass of dict, the bound method is quicker than a subscript.
+            scope |= {f"type{at}": type(value), f"kinds{at}": watch.kinds and watch.kinds(name).__getitem__}
             guards.append(f"type(x{at}) is type{at}")
             own = self._reader_for and self._reader_for(value, name in watch.exact or name in watch.bucketed)
             if callable(part := own or _part_for(value, name, watch)):
@@ -182,7 +183,7 @@ def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
         if is_exact or not has_kinds:
             return "{0}" if is_exact else None
         if name in watch.bucketed or isinstance(value, int | np.integer | np.bool_):
-            return "{1}[{0}]"
+            return "{1}({0})"
         return "real_kind({0})" if isinstance(value, float | np.floating) else None
     if isinstance(value, np.ndarray) or is_tensor(value):
         return _array_part(value, name, watch)
@@ -260,7 +261,7 @@ def _array_part(array: Any, name: str, watch: Watch) -> str:
     elif watch.kinds and (sensitivity.sees_extents or name in watch.bucketed):
         # The kind is negative where an axis has length 1, whose stride only `layout` heeds.
         layout = f"layout({{0}}.shape, {strides})"
-        parts.append(f"kind if (kind := {{1}}[{{0}}.shape]) > 0 and {is_plain} else (kind, {layout})")
+        parts.append(f"kind if (kind := {{1}}({{0}}.shape)) > 0 and {is_plain} else (kind, {layout})")
     else:
         parts.append(f"{is_plain} or layout({{0}}.shape, {strides})")
     if sensitivity.alignment > 1:

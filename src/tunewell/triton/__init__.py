@@ -1,4 +1,4 @@
-"""`triton.autotune`, with tunewell behind it: `from tunewell.triton import autotune`."""
+"""`triton.autotune`, with tunewell behind it: `from tunewell.triton import autotune`, or `adopt()`."""
 
 try:
     import triton as _triton
@@ -15,7 +15,8 @@ if tuple(map(int, _triton.__version__.split(".")[:2])) < (3, 4):
         "2.8 or later, which brings it."
     )
 
+from tunewell.triton.adoption import adopt
 from tunewell.triton.autotuner import autotune
 from tunewell.triton.torch_compile import narrow_configs
 
-__all__ = ["autotune", "narrow_configs"]
+__all__ = ["adopt", "autotune", "narrow_configs"]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import copyreg
 import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from triton.runtime.autotuner import Autotuner as StockAutotuner
@@ -14,27 +13,19 @@ from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import MockTensor
 
 from tunewell.backends.protocol import declaring_module
-from tunewell.backends.triton.configs import Configs
-from tunewell.backends.triton.launch import Hooks
-from tunewell.backends.triton.program import Triton
 from tunewell.check.standard import Tolerance
 from tunewell.core.errors import Error, did_you_mean
 from tunewell.core.pytorch import untraced
 from tunewell.core.records import Problem
-from tunewell.solvers.declaration import (
-    Buckets,
-    Callbacks,
-    Declaration,
-    Keying,
-    Solver,
-    name_of_module,
-    require_name,
-)
-from tunewell.triton.launcher import Cache, Launcher
+from tunewell.solvers.declaration import Buckets, Callbacks
+from tunewell.triton.launcher import Launcher
 from tunewell.triton.pickles import Reduced, by_place
+from tunewell.triton.pins import Cache
+from tunewell.triton.view import PRUNED_BY
+from tunewell.triton.warm_code import Launches
 
 _DECLARED_BY = ("configs", "keys", "fn")
-_CHOSEN_BY = ("cache", "early_config_prune", "perf_model", "configs_top_k")
+_CHOSEN_BY = ("cache", *PRUNED_BY)
 
 
 def autotune(
@@ -99,19 +90,12 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
     def __init__(self, own: _Own, *stock: Any) -> None:
         super().__init__(*stock)
         self._own, self._stock = own, stock
-        self._default_hooks = [
-            None if is_users else hook
-            for hook, is_users in [
-                (self.pre_hook, self.user_defined_pre_hook),
-                (self.post_hook, self.user_defined_post_hook),
-            ]
-        ]
         for name in own.outputs or ():
             if name not in self.arg_names:
                 raise Error(
                     f"`outputs` names {name!r}, which is no argument. {did_you_mean(name, self.arg_names)}"
                 )
-        self._declare()
+        self._tunable = _OwnLauncher(self, **own._asdict())
 
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
@@ -125,10 +109,10 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         if name == "run":
             self._is_run_replaced = True
         super().__setattr__(name, Cache(value, self._changed) if name == "cache" else value)
-        if is_made and name in (*_DECLARED_BY, *_CHOSEN_BY):
-            self._changed()
         if is_made and name in _DECLARED_BY:
-            self._declare()
+            self._tunable.reread()
+        elif is_made and name in _CHOSEN_BY:
+            self._changed(value if name == "cache" else ())
 
     def __deepcopy__(self, memo: object) -> Autotuner:
         return self  # Like a function, and so that a module that holds one can be copied.
@@ -158,17 +142,18 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
 
     def _settings(self) -> dict[str, Any]:
         """What may have been changed since it was decorated."""
-        before, after, _, do_bench = self._hooks()
+        view = self._tunable.view
+        before, after, _, do_bench = view.hooks()
         hooks = {"pre_hook": before, "post_hook": after, "do_bench": do_bench}
         names = "keys", "reset_to_zero", "restore_value", *_CHOSEN_BY, *filter(hooks.get, hooks)
         return {name: getattr(self, name) for name in names} | {
-            "configs": list(self._declared if self._is_narrowed else self.configs),
-            "cache": {key: config for key, config in self.cache.items() if self.cache.pinned(key)},
+            "configs": list(view.listed if view.is_narrowed else self.configs),
+            "cache": self._tunable.pins.all(),
         }
 
     @untraced
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["run"](*args, **kwargs)
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self._tunable._slower(grid, args, kwargs, warmup)
 
     @untraced
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
@@ -179,57 +164,22 @@ class Autotuner(StockAutotuner):  # type: ignore[misc]
         return [self.fn.run(*mocks, warmup=True, **kwargs, **each.all_kwargs()) for each in configs]
 
     def prune_configs(self, kwargs: dict[str, Any]) -> list[Any]:
-        return list(self._pruned(self.nargs, kwargs) or self.configs)
+        return list(self._tunable.view.pruned_by_triton(self.nargs, kwargs))
 
-    def _changed(self) -> None:
+    prune_configs.is_like_tritons = True  # type: ignore[attr-defined]
+
+    def _changed(self, pinned: Iterable[Hashable]) -> None:
+        self._tunable.pins.disown(pinned)
         self._tunable._forget()
 
-    def _declare(self) -> None:
-        own, function = self._own, self.base_fn
-        module = name_of_module(function.__globals__)
-        name = require_name(f"{module}.{function.__name__}" if own.name is None else own.name)
-        self._declared = list(self.configs)
-        self._as_declared = [each.all_kwargs() for each in self._declared]
-        self._is_narrowed = False
-        configs = Configs(self._declared)
-        # As in Triton, what a config or an inner heuristic sets is no part of the key.
-        derived = {*configs.outline.parameters, *_heuristics_of(self.fn)}
-        keys = [each for each in self.keys if each in self.arg_names and each not in derived]
-        solver = Solver(
-            name, Triton(self, configs, own.outputs), configs.outline, Keying(name, keys, own.bucket)
-        )
-        declaration = Declaration(
-            name, [solver], False, own.callbacks, own.options, own.module, is_borrowed=True
-        )
-        declaration.module = module
-        self.__dict__.pop("_tunable", None)
-        self._tunable = Launcher(declaration, self)
 
-    def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:
-        if not self.early_config_prune and not self.perf_model:
-            return self.configs if self._is_narrowed else None
-        # Some pruners edit configs, which must not change what other calls have chosen.
-        copies = list(map(copy.copy, self._declared))
-        for each in copies:
-            each.kwargs = dict(each.kwargs)
-        originals = dict(zip(map(id, copies), self._declared, strict=True))
-        # Triton's own rules, on an object of this call's own, since threads share `self`.
-        state = types.SimpleNamespace(
-            **{name: getattr(self, name) for name in _CHOSEN_BY}, nargs=named, configs=list(copies)
-        )
-        if not (pruned := StockAutotuner.prune_configs(state, kwargs)):
-            state.configs_top_k = 1  # In Triton 3.8 a share can round down to none.
-            pruned = StockAutotuner.prune_configs(state, kwargs)
-        live = [original if (original := originals.get(id(each), each)) == each else each for each in pruned]
-        return [each for each in live if each in self.configs] or live if self._is_narrowed else live
-
-    def _hooks(self) -> Hooks:
-        before, after = (
-            None if hook is default else hook
-            for hook, default in zip((self.pre_hook, self.post_hook), self._default_hooks, strict=True)
-        )
-        do_bench = vars(self).get("do_bench", self._do_bench)
-        return Hooks(before, after, () if before else tuple(self.reset_to_zero), do_bench)
+class _OwnLauncher(Launcher):
+    def _offer(self, launches: Launches | None) -> None:
+        super()._offer(launches)
+        if not self._tuner._is_run_replaced:
+            self._tuner.__dict__["run"] = (
+                launches.run if launches else types.MethodType(Autotuner.run, self._tuner)
+            )
 
 
 def _rebuilt(own: _Own, fn: Any, stock: tuple[Any, ...], settings: Mapping[str, Any]) -> Autotuner:
@@ -250,7 +200,3 @@ def _reduce_heuristics(heuristics: Any) -> Any:
 
 
 copyreg.pickle(Heuristics, _reduce_heuristics)
-
-
-def _heuristics_of(kernel: Any) -> list[str]:
-    return [*getattr(kernel, "values", ()), *_heuristics_of(kernel.fn)] if hasattr(kernel, "fn") else []

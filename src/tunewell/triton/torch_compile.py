@@ -17,11 +17,14 @@ def narrow_configs(*kernels: Any) -> None:
     Call it before `torch.compile` traces them. A kernel with nothing stored for today's build is left alone.
     A narrowed kernel is served and never tuned, until its `configs` are set again.
     """
-    everyone: list[Any] = [each._tuner for each in declared() if isinstance(each, Launcher)]
+    everyone = [
+        vars(each)["_tuner"] for each in declared() if isinstance(getattr(each, "_tuner", None), Autotuner)
+    ]
     for tuner in [_tuner_in(kernel) for kernel in kernels] or everyone:
-        if len(tuner._declared) > 1 and (winners := _winners(tuner)):
-            tuner.__dict__.update(configs=winners, _is_narrowed=True)
-            tuner._changed()
+        (launcher := tuner._tunable).keep_up()
+        if len(launcher.view.listed) > 1 and (winners := _winners(launcher)):
+            tuner.__dict__["configs"], launcher.view.is_narrowed = winners, True
+            launcher._forget()
 
 
 def _tuner_in(kernel: Any) -> Autotuner:
@@ -32,8 +35,8 @@ def _tuner_in(kernel: Any) -> Autotuner:
     return inner
 
 
-def _winners(tuner: Autotuner) -> list[Any]:
-    declaration, configs = tuner._tunable._declaration, Configs(tuner._declared)
+def _winners(launcher: Launcher) -> list[Any]:
+    declaration, configs = launcher._declaration, Configs(launcher.view.listed)
     catalog = declaration.catalog()
     device = declaration.solvers[0].program.place().device.key
     won = {

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import keyword
+import types
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunewell.backends.warm_keys import UNREADABLE, KeyCode
 from tunewell.core.pytorch import untraced
@@ -19,11 +20,11 @@ _LAUNCH = """
 def {header}:
     try:
         {unpacking}
-        entry = {guard} and find(({parts}, type(grid) is tuple and grids[grid]))
+        entry = {guard} and find(({parts}, type(grid) is tuple and grids(grid)))
     except unreadable:
         entry = None
     if not entry:
-        return slower(*args, grid=grid, {passed_on}**kwargs)
+        return slower(grid, args, kwargs, {warmup})
     attributes["best_config"], fire = entry
     try:
         return fire(grid, args, kwargs)
@@ -33,46 +34,74 @@ def {header}:
 """
 
 
-def launches_for(code: KeyCode, **scope: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Two functions with the key written in: one that takes the grid first, and one like Triton's `run`.
+class Launches(NamedTuple):
+    """One warm launch, for callers that hold its arguments in three ways."""
+
+    launch: Callable[..., Any]  # It takes the grid first.
+    run: Callable[..., Any]  # It takes what Triton's `run` does.
+    enter: Fire
+
+
+_HEADERS = {
+    "launch": "grid, /, *args, **kwargs",
+    "run": "*args, grid, warmup=False, **kwargs",
+    "enter": "grid, args, kwargs",
+}
+
+
+def launches_for(code: KeyCode, **scope: Any) -> Launches:
+    """With the key written in.
 
     `scope` has `find`, `grids`, `attributes`, `slower`, and `explain`, which may raise a clearer error.
     """
     scope |= code.scope | {"unreadable": (*UNREADABLE, ValueError, KeyError)}
-    for header, guard, passed_on in (
-        ("launch(grid, /, *args, **kwargs)", code.guard, ""),
-        ("run(*args, grid, warmup=False, **kwargs)", f"not warmup and {code.guard}", "warmup=warmup, "),
-    ):
+    for name, parameters in _HEADERS.items():
+        guard, warmup = (f"not warmup and {code.guard}", "warmup") if name == "run" else (code.guard, "False")
         parts = {"unpacking": "; ".join(code.unpacking), "parts": code.parts}
-        exec(_LAUNCH.format(header=header, guard=guard, passed_on=passed_on, **parts), scope)
-    return untraced(scope["launch"]), untraced(scope["run"])
+        exec(_LAUNCH.format(header=f"{name}({parameters})", guard=guard, warmup=warmup, **parts), scope)
+    return Launches(*(untraced(scope[name]) for name in Launches._fields))
 
 
-def fire_for(kernel: Any, config: Any, positional: int, named: Collection[str]) -> Fire:
+class Guard(NamedTuple):
+    """A launch goes ahead while `test` holds. That is an expression of the names in `scope`."""
+
+    test: str
+    scope: dict[str, Any]
+    otherwise: Fire
+
+
+def fire_for(kernel: Any, config: Any, positional: int, named: Collection[str], guard: Guard | None) -> Fire:
     """For launches that pass so many arguments by position, and these by name."""
     keywords = config.all_kwargs() | {"warmup": False}
-    is_spellable = all(
-        name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in (*named, *keywords)
-    )
-    if is_spellable and config.pre_hook is None:
-        return _written(positional, tuple(named), tuple(keywords))(kernel, *keywords.values())
 
-    def fire(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def generally(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kwargs = {**kwargs, **keywords, "grid": grid}
         if config.pre_hook is not None:
             config.pre_hook(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
         return kernel.run(*args, **kwargs)
 
-    return fire
+    is_spellable = all(
+        name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in (*named, *keywords)
+    )
+    scope = {"kernel": kernel}
+    if is_spellable and config.pre_hook is None:
+        scope |= {f"value{at}": value for at, value in enumerate(keywords.values())}
+        passed = [
+            *(f"args[{at}]" for at in range(positional)),
+            *(f"{name}=kwargs['{name}']" for name in named),
+            *(f"{name}=value{at}" for at, name in enumerate(keywords)),
+        ]
+        text = f"kernel.run({', '.join(passed)}, grid=grid)"
+    else:
+        scope["generally"], text = generally, "generally(grid, args, kwargs)"
+    if guard:
+        scope |= {**guard.scope, "otherwise": guard.otherwise}
+        text = f"{text} if {guard.test} else otherwise(grid, args, kwargs)"
+    # Python adapts code to the globals that it runs with, so each function has a copy.
+    return types.FunctionType(_compiled(text).replace(), scope)
 
 
 @functools.lru_cache(1024)
-def _written(positional: int, named: tuple[str, ...], configured: tuple[str, ...]) -> Callable[..., Fire]:
-    passed = [
-        *(f"args[{at}]" for at in range(positional)),
-        *(f"{name}=kwargs['{name}']" for name in named),
-        *(f"{name}=value{at}" for at, name in enumerate(configured)),
-    ]
-    values = ", ".join(f"value{at}" for at in range(len(configured)))
-    text = f"lambda kernel, {values}: lambda grid, args, kwargs: kernel.run({', '.join(passed)}, grid=grid)"
-    return eval(text)  # type: ignore[no-any-return]  # The only users' text in it is identifiers.
+def _compiled(text: str) -> types.CodeType:
+    function = eval(f"lambda grid, args, kwargs: {text}")  # The only users' text in it is identifiers.
+    return function.__code__  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""One suite for `triton.autotune` and ours. What differs on purpose is in test_beyond_stock.py."""
+"""One suite for `triton.autotune`, adopted or not, and ours. What differs is in test_beyond_stock.py."""
 
 import math
 import os
@@ -14,11 +14,13 @@ from triton_kernels import Clock, blocks, randn, zeros
 import tunewell.triton
 
 
-@pytest.fixture(params=["stock", "ours"])
+@pytest.fixture(params=["stock", "adopted", "ours"])
 def autotune(request):
-    if request.param == "stock" and triton.__version__ < "3.8":
+    if request.param == "adopted":
+        request.getfixturevalue("adopted")
+    if request.param != "ours" and triton.__version__ < "3.8":
         pytest.skip("the decorator of older versions differs")
-    return triton.autotune if request.param == "stock" else tunewell.triton.autotune
+    return tunewell.triton.autotune if request.param == "ours" else triton.autotune
 
 
 def added(kernel, clock, n=100, dtype=torch.float32, **keywords):

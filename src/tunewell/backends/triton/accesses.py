@@ -41,6 +41,7 @@ class Accesses(NamedTuple):
     accumulated: _Targets  # written by atomics
     indices: _Targets  # Their values go into addresses.
     is_indirect: bool  # Whether it may write through an address that is no argument.
+    stores: frozenset[_Targets] = frozenset()  # For each store, all that goes into its address.
 
 
 def accesses_of(jitted: Any) -> Accesses:
@@ -51,9 +52,8 @@ def accesses_of(jitted: Any) -> Accesses:
     except (OSError, RecursionError):
         return Accesses(names, names, _NOTHING, _NOTHING, False)
     indices = frozenset(name for name in names if _LOADED + name in walk.addresses)
-    return Accesses(
-        names & walk.written, names & walk.read, names & walk.accumulated, indices, _FORGED in walk.written
-    )
+    roles = names & walk.written, names & walk.read, names & walk.accumulated
+    return Accesses(*roles, indices, _FORGED in walk.written, frozenset(walk.stores))
 
 
 class _Walk:
@@ -62,6 +62,7 @@ class _Walk:
         self.read: set[str] = set()
         self.accumulated: set[str] = set()
         self.addresses: set[str] = set()
+        self.stores: set[_Targets] = set()
         self._bodies: dict[object, Body] = {}
         self._returned: dict[object, _Targets] = {}
 
@@ -172,6 +173,7 @@ class _Frame:
             )
             if name.startswith(("store", "atomic_", "scatter")):
                 walk.written |= pointer
+                walk.stores.add(pointer)
                 walk.addresses |= pointer
                 if name.startswith("atomic_"):
                     walk.read |= pointer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -46,13 +47,18 @@ class Tuner(Protocol):
     """The autotuner. It is read at each new launch, since users change its attributes after decorating."""
 
     fn: Any
-    reset_to_zero: list[str]
-    restore_value: list[str]
+    given: Mapping[str, Any] | None  # What the caller of a plain kernel passed for its tuned parameters.
 
-    def _pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:
+    @property
+    def reset_to_zero(self) -> list[str]: ...
+
+    @property
+    def restore_value(self) -> list[str]: ...
+
+    def pruned(self, named: dict[str, Any], kwargs: dict[str, Any]) -> Sequence[Any] | None:
         """The configs that pruning leaves for these arguments, or None if the kernel has no pruning."""
 
-    def _hooks(self) -> Hooks: ...
+    def hooks(self) -> Hooks: ...
 
 
 class Triton(Source):
@@ -87,7 +93,7 @@ class TritonProgram(CallerProgram):
         }
         arguments = list(self._parameters)
         self.names = arguments[: min(map(arguments.index, self._parameters.keys() & tuned), default=None)]
-        constants = [name for name, each in self._parameters.items() if "constexpr" in str(each.annotation)]
+        constants = constants_of(self._jitted)
         # Triton itself picks a binary for its tensors' alignment, and launches on the current device.
         self.sensitivity = Sensitivity(sees_extents=True, specialised=frozenset(constants), heeds_place=False)
         self._is_interpreted = not isinstance(self._jitted, triton.JITFunction)
@@ -134,7 +140,7 @@ class TritonProgram(CallerProgram):
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         args, kwargs = self._as_launched(args, kwargs)
         positional = dict(zip(self._parameters, args, strict=False))
-        pruned = self._tuner._pruned(positional, kwargs)
+        pruned = self._tuner.pruned(positional, kwargs)
         configs = self._configs if pruned is None else Configs(pruned, self._configs)
         require_no_conflict(self._name, configs.outline.parameters, (*positional, *kwargs))
         own = {name: value for name, value in kwargs.items() if name in self._parameters}
@@ -146,7 +152,7 @@ class TritonProgram(CallerProgram):
         kept = {*self._tuner.reset_to_zero, *self._tuner.restore_value}
         outputs = tuple(name for name in named if name in self._written or name in kept)
         keywords = {name: value for name, value in kwargs.items() if name not in own}
-        launch = Launch(self._kernel, keywords, configs, self._tuner._hooks(), self.accelerator())
+        launch = Launch(self._kernel, keywords, configs, self._tuner.hooks(), self.accelerator())
         launch.updated = self._accesses.read | kept
         launch.is_indirect = self._accesses.is_indirect
         declared = tuple(name for name in outputs if name in arrays)
@@ -209,7 +215,11 @@ class TritonProgram(CallerProgram):
         options = {name: value for name, value in launch.keywords.items() if type(value) in (int, bool, str)}
         options.pop("warmup")
         live = map(launch.configs.live, configs)
-        return options | recorded_launch(self._kernel, call, launch.keywords["grid"], live)
+        recorded = recorded_launch(self._kernel, call, launch.keywords["grid"], live)
+        recorded["grid"]["script"] = _script()
+        if self._tuner.given is not None:
+            recorded["grid"]["given"] = self._tuner.given
+        return options | recorded
 
     def replay(self, name: str, recorded: Mapping[str, Any]) -> Any:
         return replayed(name, recorded)
@@ -220,6 +230,11 @@ def jitted_in(kernel: Any) -> Any:
     while not inspect.isfunction(kernel.fn):
         kernel = kernel.fn
     return kernel
+
+
+def constants_of(jitted: Any) -> list[str]:
+    parameters = inspect.signature(jitted.fn).parameters
+    return [name for name, each in parameters.items() if "constexpr" in str(each.annotation)]
 
 
 def launch_of(call: Call) -> Launch:
@@ -233,6 +248,14 @@ def require_no_conflict(name: str, tuned: Collection[str], passed: Iterable[str]
             f"Conflicting meta-parameters: {', '.join(conflicts)}. The configs of {name} set them, so a "
             "launch cannot pass them."
         )
+
+
+def _script() -> list[str] | None:
+    """The words after `python` that name this process's program."""
+    main = vars(sys.modules["__main__"])
+    if spec := main.get("__spec__"):
+        return ["-m", spec.name.removesuffix(".__main__")]
+    return [os.path.basename(main["__file__"])] if "__file__" in main else None
 
 
 def _local_version() -> str:
