@@ -9,13 +9,15 @@ BENCH ?= calls kinds checking tuning spaces matmul serving databases foreign sea
 OUT ?= build/gpu-check
 PARTS ?=
 # The tests also run with these releases, each in a folder of .venv. They are those that PyTorch 2.8 and
-# 2.11 bring, and the newest Triton.
-OTHERS := triton-3.4 triton-3.6 triton-3.9 nvrtc-12.8 nvrtc-13.0
+# 2.11 bring, the newest Triton, and two libraries of Triton kernels.
+OTHERS := triton-3.4 triton-3.6 triton-3.9 nvrtc-12.8 nvrtc-13.0 fla liger
 triton-3.4 := 'triton==3.4.0; python_version < "3.14"'
 triton-3.6 := 'triton==3.6.0; python_version < "3.15"'
 triton-3.9 := triton==3.9.0
 nvrtc-12.8 := nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
 nvrtc-13.0 := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
+fla := fla-core==0.6.2 einops==0.8.2
+liger := liger-kernel==0.8.7
 
 .PHONY: demo test lint bench soak gpu-check bytecode others
 

@@ -77,6 +77,13 @@ def decisions(project):
     return list(FolderStore(project.home).decisions())
 
 
+def test_the_rules_file_travels(project, cluster):
+    runs = logged(project)
+    project.write("rules.toml", '[kernels.logged]\nbucket = { n = "pow2" }\nbudget = 2')
+    ran = finish(tune(project, cluster, [5, 7], TUNEWELL_RULES="rules.toml"))
+    assert [each["problem"]["n"] for each in ran.json] == [8, 8] and len({each.V for each in runs()}) == 2
+
+
 def test_files_travel_and_the_results_serve_from_a_bundle(project, cluster):
     original, moved = project.folder / "source", project.folder / "moved"
     project.with_answer(keywords=', flags=["-I", "../headers"]')

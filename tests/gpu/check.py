@@ -50,10 +50,12 @@ def stages():
     files = {each.stem.removeprefix("test_"): [each] for each in sorted(ROOT.glob("tests/gpu/test_*.py"))}
     every_file = [each for [each] in files.values()]
     launched = {"settings": {"AUTOTUNE_SUITE": "launched"}, "has_real_times": False}
+    adoption = {"settings": {"ADOPTION_DEVICE": "cuda"}, "has_real_times": False}
     together = [
         tests("cuda", files.pop("cuda"), processes=4),
         tests("triton", files.pop("triton"), processes=2),
         tests("autotune", [ROOT / "tests/autotune/launched"], processes=3, **launched),
+        tests("adoption", [ROOT / "tests/adoption/test_programs.py"], processes=2, **adoption),
         tests("ops", files.pop("ops"), processes=3),
         tests("opencl", files.pop("opencl"), may_skip=True),
         tests("others", [each for [each] in files.values()]),

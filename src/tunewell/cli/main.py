@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import typer
 
 VERBS = (
-    *("demo", "tune", "show", "explain", "inspect", "report", "doctor", "peaks"),
+    *("demo", "run", "tune", "show", "explain", "inspect", "report", "doctor", "peaks"),
     *("merge", "convert", "validate", "diff", "prune", "bundle", "export", "train"),
 )
 
@@ -54,5 +54,6 @@ def _application(verbs: "Sequence[str]") -> "typer.Typer":
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for verb in verbs:
-        application.command(verb)(getattr(importlib.import_module(f"tunewell.cli.{verb}"), verb))
+        module = importlib.import_module(f"tunewell.cli.{verb}")
+        application.command(verb, context_settings=getattr(module, "CONTEXT", None))(getattr(module, verb))
     return application

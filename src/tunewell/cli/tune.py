@@ -10,17 +10,19 @@ from typing import Annotated, Any
 
 import typer
 
-from tunewell.catalog.misses import read_misses
+from tunewell.catalog.misses import Miss, read_misses
 from tunewell.cli.common import JsonOption, print_json, print_table, tell
 from tunewell.cli.decisions import as_object, decision_table
-from tunewell.core.errors import Error, printable
+from tunewell.core.errors import Error, RulesError, printable
 from tunewell.core.options import current_options, options
-from tunewell.core.records import Problem, StoredDecision
+from tunewell.core.records import Problem, StoredDecision, canonical
+from tunewell.fleet.namesakes import namesake, submodules_of
 from tunewell.formats.problems import parse_assignments, read_problems
 from tunewell.runtime.arguments import configs_for, device_for, require_tunable
-from tunewell.runtime.finder import load_kernels, namesake
+from tunewell.runtime.finder import load_kernels
 from tunewell.runtime.offline import Failure, Outcome, Task, decide, failure_of, modes_of
 from tunewell.runtime.tunable import Tunable
+from tunewell.solvers.declaration import with_tuples
 
 _MOST_ERRORS_SHOWN = 50
 
@@ -41,7 +43,8 @@ def tune(
     module: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="With --misses: a module or file to import for its kernels. Repeatable."
+            metavar="NAME",
+            help="With --misses: a package, module or file to import for its kernels. Repeatable.",
         ),
     ] = None,
     scheduler: Annotated[
@@ -72,7 +75,9 @@ def tune(
         raise Error(
             "Give --scheduler for a cluster that is running, or --workers to start one, but not both."
         )
+    missed = [] if misses is None else read_misses(misses)
     modules, traced = module or [], None
+    modules += submodules_of(modules, sorted({miss.kernel for miss in missed}))
     if scheduler is None:
         kernels = load_kernels(kernel, modules)
     else:
@@ -82,7 +87,7 @@ def tune(
     again = again or current_options().mode == "retune"
     with _Outcomes(as_json) as outcomes:
         if misses is not None:
-            tasks = list(_missed(misses, kernels, bool(modules), outcomes))
+            tasks = list(_missed(misses, missed, kernels, bool(modules), outcomes))
         else:
             named = kernels[0]
             tasks = [Task(named, each) for each in _problems(named, problem or [], problems)]
@@ -112,9 +117,11 @@ def _problems(kernel: Tunable, typed: list[str], table: Path | None) -> list[Pro
     return problems or [{}]
 
 
-def _missed(path: Path, kernels: Sequence[Tunable], has_modules: bool, outcomes: _Outcomes) -> Iterator[Task]:
+def _missed(
+    path: Path, misses: Sequence[Miss], kernels: Sequence[Tunable], has_modules: bool, outcomes: _Outcomes
+) -> Iterator[Task]:
     """A log is data, so nothing is imported on its word."""
-    if not (misses := read_misses(path)):
+    if not misses:
         outcomes.note(f"There are no misses in {path}.")
     elif not (kernels or has_modules):
         raise Error(
@@ -125,15 +132,26 @@ def _missed(path: Path, kernels: Sequence[Tunable], has_modules: bool, outcomes:
         owners = ", ".join(sorted({f"{miss.kernel} (from {miss.module})" for miss in misses}))
         outcomes.note(f"No miss in {path} is of {kernels[0].name}. They are of {owners}.")
     for miss in misses:
-        if kernel := namesake(kernels, miss.kernel, miss.module):
-            try:
+        try:
+            if kernel := namesake(kernels, miss.kernel, miss.module, miss.arguments):
                 require_tunable(kernel, miss.actual, miss.arguments)
+                _note_other_buckets(kernel, miss, outcomes)
                 yield Task(kernel, miss.actual, miss.arguments, miss.device)
-            except Error as error:
-                outcomes.finished(0, Failure(printable(f"A miss no longer fits {kernel.name}. {error}")))
-        elif has_modules:
-            reason = f"No module given declares {miss.kernel}. The miss says that {miss.module} does"
-            outcomes.finished(0, Failure(f"{printable(reason)}: add it with --module."))
+            elif has_modules:
+                reason = f"No module given declares {miss.kernel}. The miss says that {miss.module} does"
+                outcomes.finished(0, Failure(f"{printable(reason)}: add it with --module."))
+        except RulesError:
+            raise
+        except Error as error:
+            outcomes.finished(0, Failure(printable(f"A miss no longer fits {miss.kernel}. {error}")))
+
+
+def _note_other_buckets(kernel: Tunable, miss: Miss, outcomes: _Outcomes) -> None:
+    if canonical(kernel._declaration.keying.bucketed(with_tuples(miss.actual))) != canonical(miss.problem):
+        outcomes.note(
+            f"{kernel.name} had other buckets where it was missed. If they came from a rules file, name that "
+            "in TUNEWELL_RULES, or those calls will miss again."
+        )
 
 
 def _tune_here(tasks: Sequence[Task], again: bool, outcomes: _Outcomes) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tunewell.core.errors import Error, warn_once
+from tunewell.core.options import current_options
 from tunewell.fleet.client_databases import ClientDatabases
 from tunewell.fleet.cluster import Cluster
 from tunewell.fleet.dask_workers import DaskWorkers, RemoteTuner, Unfit, WorkerLost
@@ -61,7 +62,9 @@ class Coordinator:
         specs = [self._spec(group[0][1]) for group in self._groups]
         selectors = [Path(path) for each in specs for path in each.options["selectors"]]
         selectors += [path for each in kernels for path in each._declaration.shipped["selectors"]]
-        self._setup = packed(Setup(named, modules, traced.files(selectors) if traced else None, specs))
+        rules = current_options().rules
+        files = traced.files([*selectors, *filter(None, [rules])]) if traced else None
+        self._setup = packed(Setup(named, modules, files, specs, str(rules) if rules else None))
         # By group and kind of worker. It is None where the group was missed on another device.
         self._campaigns: dict[tuple[int, Kind], Campaign | None] = {}
         self._unable: dict[int, dict[str, str]] = {}  # By group and device, a worker that cannot tune it.

@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     modules: Sequence[str]
     files: KernelFiles | None
     specs: Sequence[KernelSpec]
+    rules: str | None  # The client's rules file.
 
 
 class Kind(NamedTuple):

@@ -32,12 +32,13 @@ from tunewell.fleet.messages import (
     Unable,
     packed,
 )
+from tunewell.fleet.namesakes import namesake
 from tunewell.fleet.remote_store import RemoteStore
 from tunewell.measure import crashes
 from tunewell.measure.executors import FatalCrash
 from tunewell.measure.watchdog import when_stuck
 from tunewell.runtime.arguments import configs_for, device_for
-from tunewell.runtime.finder import load_kernels, namesake
+from tunewell.runtime.finder import load_kernels
 from tunewell.runtime.offline import Failure, Task, decide, failure_of, modes_of, propose, try_share
 from tunewell.runtime.tunable import Tunable
 from tunewell.toolchain.commands import TIMED_OUT
@@ -70,8 +71,11 @@ class _Tuner:
         self._kernels: Sequence[Tunable | str]  # For each spec, its kernel or why there is none.
         try:
             loaded = self._load()
-            missing = "Its module does not declare it here."
-            self._kernels = [namesake(loaded, each.name, each.module) or missing for each in setup.specs]
+            self._kernels = [
+                namesake(loaded, each.name, each.module, each.layout)
+                or "Its module does not declare it here."
+                for each in setup.specs
+            ]
         except (Error, OSError) as error:
             self._kernels = [str(error)] * len(setup.specs)
 
@@ -101,12 +105,12 @@ class _Tuner:
         return done._replace(measurements=store.take_unsent(), seconds=time.monotonic() - started)
 
     def _load(self) -> list[Tunable]:
-        named, modules, files, _ = self._setup
+        named, modules, files, _, rules = self._setup
         if files:
             files.unpack(self._files)
             os.chdir(below(self._files, files.working_folder))
             sys.path[:0] = [str(below(self._files, each)) for each in files.search_path]
-        configure(progress=False)
+        configure(progress=False, rules=rules and self._moved(rules))
         return load_kernels(named and self._moved(named), list(map(self._moved, modules)))
 
     def _moved(self, place: str) -> str:

@@ -12,7 +12,7 @@ from tunewell.catalog.logs import LONGEST_LINE
 from tunewell.catalog.misses import Miss, note_miss
 from tunewell.core.errors import BuildError, Error, NoCompiler, TuningError
 from tunewell.core.records import canonical
-from tunewell.core.state import count
+from tunewell.core.state import count, tally
 from tunewell.solvers.configs import Configs
 from tunewell.solvers.declaration import as_stored
 
@@ -32,6 +32,7 @@ def report_miss(configs: Configs, catalog: Catalog, served: str) -> None:
     )
     if _noted.setdefault(name, ticket) is ticket:
         count("misses")
+        tally("missed", configs.name, problem=name[2])
         details = as_stored(configs.call.actual), served, configs.declaration.module, _arguments(configs)
         note_miss(Miss(configs.name, configs.device, configs.call.problem, *details), catalog.home)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from tunewell.core.arrays import HOST
 from tunewell.core.call import Call, Place
 from tunewell.core.domain import Domain, domain_of
 from tunewell.core.errors import Error, did_you_mean
+from tunewell.core.options import current_options
 from tunewell.core.records import Problem, canonical, describe
 from tunewell.runtime.problem import bind
 from tunewell.runtime.tunable import Tunable
@@ -67,7 +69,7 @@ def arguments_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] |
     declaration, layout = kernel._declaration, layout or {}
     names = declaration.solvers[0].program.names
     if (inputs := declaration.callbacks.inputs) is None:
-        made = {name: _made_up(kernel, name, each) for name, each in layout.items()}
+        made = {name: _made_up(kernel, name, layout) for name in layout}
         return tuple([made.pop(name) for name in names if name in made]), made
     try:
         arguments = inputs(with_tuples(problem))
@@ -82,7 +84,7 @@ def arguments_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] |
         )
     # A tuple has no place for keywords, so those come from the miss.
     keywords = {
-        name: _made_up(kernel, name, each)
+        name: _made_up(kernel, name, layout)
         for name, each in layout.items()
         if name not in names[: len(arguments)] and (not isinstance(each, dict) or "replay" in each)
     }
@@ -146,21 +148,31 @@ def device_for(kernel: Tunable, problem: Problem, layout: Mapping[str, Any] | No
     return programs[0].place().device.key
 
 
-def _made_up(kernel: Tunable, name: str, layout: Any) -> Any:
-    if not isinstance(layout, dict):
+def _made_up(kernel: Tunable, name: str, layouts: Mapping[str, Any]) -> Any:
+    if not isinstance(layout := layouts[name], dict):
         return float(layout) if layout in ("inf", "-inf", "nan") else layout
     program, dtype = kernel._declaration.solvers[0].program, str(layout.get("dtype"))
+    kind = f"an array of {dtype}, which may be indices" if "dtype" in layout else f"a {layout.get('type')}"
+    cause = f"is {kind}, and cannot be made up"
     try:
         if "replay" in layout and program.has_replay:
             return program.replay(name, layout)
         if "float" in dtype or "complex" in dtype:
             return _float_array(layout)
     except Exception as error:  # The log may say anything, and each array library has errors of its own.
-        raise NeedsInputs(
-            f"{kernel.name} needs `inputs=`: its argument {name} cannot be made up ({error!r})."
-        ) from None
-    kind = f"an array of {dtype}, which may be indices" if "dtype" in layout else f"a {layout.get('type')}"
-    raise NeedsInputs(f"{kernel.name} needs `inputs=`: its argument {name} is {kind}, and cannot be made up.")
+        cause = f"cannot be made up ({error!r})"
+    raise NeedsInputs(
+        f"{kernel.name} needs `inputs=`, or its real arguments: its argument {name} {cause}. To tune it in "
+        f"the program that met it: `{_command_that_tunes(layouts)}`."
+    )
+
+
+def _command_that_tunes(layouts: Mapping[str, Any]) -> str:
+    """A Triton launch's record names the script, but never its arguments, which may be secret."""
+    grid, rules = layouts.get("grid"), current_options().rules
+    script = grid.get("script") if isinstance(grid, dict) else None
+    words = ["tunewell", "run", "--mode", "tune", *(["--rules", rules] if rules else []), "python"]
+    return f"{shlex.join(map(str, words + (script if isinstance(script, list) else ['PROGRAM.py'])))} ..."
 
 
 def _float_array(layout: Mapping[str, Any]) -> Any:

@@ -26,12 +26,6 @@ def load_kernels(named: str | None, modules: Sequence[str]) -> list[Tunable]:
     return list(dict.fromkeys([*kernels, *declared()])) if modules else kernels
 
 
-def namesake(kernels: Sequence[Tunable], name: str, module: str) -> Tunable | None:
-    """A module may have another name where it is served, so it only settles which of several is meant."""
-    called = [each for each in kernels if each.name == name]
-    return min(called, key=lambda each: each._declaration.module != module, default=None)
-
-
 def load_kernel(named: str) -> Tunable:
     place, colon, name = named.rpartition(":")
     if not colon or not place:
@@ -43,6 +37,7 @@ def load_kernel(named: str) -> Tunable:
         }
         kernels |= {each.name: each for each in found.values()} | found
         if name in kernels:
+            kernels[name]._follow_rules()
             return kernels[name]
     raise Error(f"{place} has no tw.Kernel or tw.Op called {name!r}. {did_you_mean(name, kernels)}")
 

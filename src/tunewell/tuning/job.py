@@ -12,7 +12,7 @@ from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
 from tunewell.core.domain import SOLVER, Point
 from tunewell.core.records import Config, Measurement, StoredDecision, canonical, latest, sizes_in, timestamp
-from tunewell.core.state import counted
+from tunewell.core.state import counted, tally
 from tunewell.core.version import __version__
 from tunewell.lookup.resolver import Plan
 from tunewell.measure.race import Race, spread_of
@@ -166,6 +166,16 @@ class Job:
             else each._replace(notes={**each.notes, "reason": trials.detail(point)})
             for point, each in trials.results.items()
         ]
+        tally(
+            "searched",
+            self._configs.name,
+            seconds=trials.elapsed(),
+            time_ms=decision.time_ms,
+            default_ms=decision.default and decision.default[1],
+            reproducible=(reproducible := decision.note("reproducible", dict)),
+            fastest_ms=reproducible.get("fastest_ms"),
+            rejected=[each.status for each in measured if each.status != "ok"],
+        )
         return Outcome(standing, decision, measured)
 
     def _should_stop(self) -> bool:

@@ -1,0 +1,143 @@
+"""`tunewell run` as a stand-in for its command. tests/adoption has what it does to Triton."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from projects import finish, wait_until
+
+from tunewell.cli.run_summary import Summary
+
+RUN = [sys.executable, "-m", "tunewell", "run"]
+# It counts the signals of one kind until its input ends.
+COUNTING = """
+import signal, sys
+got = []
+signal.signal(int(sys.argv[1]), lambda *_: (got.append(1), print("got", flush=True)))
+signal.signal(signal.SIGUSR2, lambda *_: sys.exit(40 + len(got)))
+print("ready", flush=True)
+sys.stdin.read()
+"""
+
+
+def started(project, *words):
+    process = subprocess.Popen(
+        [*RUN, sys.executable, "-c", *map(str, words)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    project.enter_context(process)
+    project.callback(process.kill)
+    return process
+
+
+def test_input_output_flags_and_status_are_the_commands():
+    script = 'cat; echo "$@"; echo trouble >&2; exit 7'
+    words = [*RUN, "sh", "-c", script, "sh", "--mode", "--help", "a b"]
+    ran = subprocess.run(words, input="typed\n", capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout) == (7, "typed\n--mode --help a b\n")
+    assert ran.stderr.startswith("trouble\ntunewell: 0 kernels adopted. The program must launch")
+
+
+def test_a_command_that_a_signal_ends_gives_a_shells_status(project):
+    assert project.tunewell("run", "sh", "-c", "kill -TERM $$").status == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.kill, signal.SIGINT), (os.killpg, signal.SIGINT)]
+)
+def test_a_signal_reaches_the_command_once(project, send, number):
+    process = started(project, COUNTING, int(number))
+    assert process.stdout.readline() == "ready\n"
+    send(process.pid, number)
+    assert process.stdout.readline() == "got\n"
+    process.send_signal(signal.SIGUSR2)
+    assert process.wait(60) == 41
+
+
+def test_the_command_does_not_outlive_a_killed_run(project):
+    process = started(project, "import time; print(flush=True); time.sleep(200)")
+    process.stdout.readline()
+    process.kill()
+    os.set_blocking(process.stdout.fileno(), False)
+    wait_until(lambda: process.stdout.buffer.read() == b"")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["no-such-program"], "'no-such-program' is not found"),
+        (["./train.py"], "write `tunewell run python ./train.py`"),
+        (["--mode", "fast", "touch", "ran"], "must be one of tune"),
+        (["--rules", "none.toml", "touch", "ran"], "none.toml: No such file"),
+        (
+            ["--rules", "rules.toml", "touch", "ran"],
+            "[kernels.\"a.*\"]: there is no field 'buckets'. Did you",
+        ),
+    ],
+)
+def test_bad_input_is_an_error_before_the_command_starts(project, words, message):
+    project.write("train.py", "")
+    project.write("rules.toml", '[kernels."a.*"]\nbuckets = { n = "pow2" }')
+    ran = project.tunewell("run", *words)
+    assert ran.status == 2 and message in ran.err and not (project.folder / "ran").exists()
+
+
+def test_the_summary_adds_up_all_processes_even_a_killed_one(project):
+    project.write("rules.toml", '[kernels.paced]\nbudget = 3\n[kernels."other.*"]\nbudget = 1')
+    project.write(
+        "program.py",
+        """
+        import os, tunewell as tw
+        from projects import pacer
+        kernel = pacer()
+        if not os.fork():
+            kernel(1)
+            os.kill(os.getpid(), 9)
+        os.wait()
+        kernel(2)
+        with tw.options(mode="serve"):
+            kernel(3)
+        """,
+    )
+    tests = os.path.dirname(sys.modules[finish.__module__].__file__)
+    lines = project.tunewell(
+        "run", "--rules", "rules.toml", sys.executable, "program.py", PYTHONPATH=tests
+    ).err
+    assert "2 searches, 6 trials" in lines and "gain over the first config: 9.00x\n" in lines
+    assert "missed: 1 problem of paced." in lines
+    assert lines.endswith('  rules: "other.*" matched no kernel that was tuned or served\n')
+
+
+def test_the_summary_names_what_was_rejected_left_and_given_up_for_equal_bits():
+    def searched(name, time_ms, fastest_ms, rejected=(), **reproducible):
+        times = {"seconds": 1, "time_ms": time_ms, "default_ms": 4, "fastest_ms": fastest_ms}
+        return {
+            "event": "searched",
+            "name": name,
+            "rejected": rejected,
+            "reproducible": reproducible,
+            **times,
+        }
+
+    events = [
+        searched("a", 1, 1, ["wrong_result", "crash", "crash"], left_out=0, repeats=True),
+        searched("b", 4, 1, left_out=5, repeats=False),
+        *({"event": "left", "name": f"k{at:02}", "reason": "it waits"} for at in range(12)),
+    ]
+    lines = list(Summary([]).lines(events))
+    assert lines[1:6] == [
+        "  gain over the first config: 2.00x on average, and 4.00x at most, for a",
+        "  reproducible: left out 5 configs; time over the fastest's: "
+        "2.00x on average, and 4.00x at most, for b",
+        "  reproducible: the default runs for b, whose own results do not repeat",
+        "  rejected: 3 configs of a (2 crash, 1 wrong_result)",
+        "  not adopted: k00: it waits",
+    ]
+    assert lines[-1] == "  and 2 more like these"
