@@ -34,6 +34,36 @@ if __name__ == "__main__":
     gather[lambda meta: (triton.cdiv(40, meta["BLOCK"]),)](x, places, out, 40)
     assert torch.equal(out, x.flip(0))
 """
+# BLOCK changes the order of the sums, and ROWS does not. The ranks disagree on which configs are fast.
+RANKS = """
+import os, sys
+rank = int(os.environ["RANK"])
+os.environ["TUNEWELL_HOME"] += f"-{rank}"
+import torch, triton, triton.language as tl, tunewell as tw
+launched = []
+def grid(meta):
+    launched.append(meta["BLOCK"] * meta["ROWS"])
+    return (4 // meta["ROWS"],)
+def do_bench(run, quantiles):
+    run()
+    return [1 / launched[-1] if rank else launched[-1]] * 3
+@triton.jit
+def sums(x, out, n, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    for step in tl.static_range(ROWS):
+        row, partial = tl.program_id(0) * ROWS + step, tl.zeros((BLOCK,), tl.float32)
+        for start in tl.static_range(0, 256, BLOCK):
+            partial += tl.load(x + row * n + start + tl.arange(0, BLOCK))
+        tl.store(out + row, tl.sum(partial))
+configs = [triton.Config({"BLOCK": block, "ROWS": rows}) for block in (64, 32, 256) for rows in (1, 2)]
+torch.manual_seed(0)
+x = torch.randn(4, 256).to(os.environ.get("ADOPTION_DEVICE", "cpu"))
+def result(kernel):
+    kernel[grid](x, out := x.new_empty(4), 256)
+    return out.tolist(), kernel.best_config.kwargs
+same = result(triton.autotune(configs, ["n"], do_bench=do_bench)(sums))
+with tw.options(reproducible=False):
+    torch.save([same, result(triton.autotune(configs, [], do_bench=do_bench)(sums))], f"{rank}.pt")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +131,21 @@ def test_a_miss_that_cannot_be_made_up_names_the_command_that_tunes_it(project):
     [command] = re.findall(r"`(tunewell run .*) \.\.\.`", refused.err)
     assert refused.status and shlex.split(command)[2:] == ["--mode", "tune", "python", "lookup.py"]
     assert "1 search, 2 trials" in run(project, "lookup.py", flags=["--mode", "tune"])
+
+
+def test_ranks_with_separate_homes_and_opposite_timings_give_equal_bits(project):
+    project.write("ranks.py", RANKS)
+    # They meet through a file, so that no server listens.
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={project.folder}/store",
+    ]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", *meeting]
+    said = run(project, *torchrun, "ranks.py", TUNEWELL_REPRODUCIBLE=1, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+    assert "1 kernel adopted, in 2 processes" in said and "cost of `reproducible`" in said
+    (first, first_free), (second, second_free) = (
+        torch.load(project.folder / f"{rank}.pt") for rank in (0, 1)
+    )
+    assert first[0] == second[0] and first_free[0] != second_free[0]
+    assert (first[1], second[1]) == ({"BLOCK": 64, "ROWS": 1}, {"BLOCK": 64, "ROWS": 2})

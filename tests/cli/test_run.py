@@ -116,27 +116,25 @@ def test_the_summary_adds_up_all_processes_even_a_killed_one(project):
 
 
 def test_the_summary_names_what_was_rejected_left_and_given_up_for_equal_bits():
-    def searched(name, time_ms, fastest_ms, rejected=(), **reproducible):
-        times = {"seconds": 1, "time_ms": time_ms, "default_ms": 4, "fastest_ms": fastest_ms}
-        return {
-            "event": "searched",
-            "name": name,
-            "rejected": rejected,
-            "reproducible": reproducible,
-            **times,
-        }
+    def searched(name, time_ms, *rejected):
+        times = {"seconds": 1, "time_ms": time_ms, "default_ms": 4}
+        return {"event": "searched", "name": name, "rejected": rejected, **times}
+
+    def reproduced(name, time_ms, repeats):
+        times = {"time_ms": time_ms, "fastest_ms": 1}
+        return {"event": "reproduced", "name": name, "problem": name, "repeats": repeats, **times}
 
     events = [
-        searched("a", 1, 1, ["wrong_result", "crash", "crash"], left_out=0, repeats=True),
-        searched("b", 4, 1, left_out=5, repeats=False),
+        *(searched("a", 1, "wrong_result", "crash", "crash"), searched("b", 4)),
+        *(reproduced("a", 1, True), reproduced("a", 1, True), reproduced("b", 4, False)),
         *({"event": "left", "name": f"k{at:02}", "reason": "it waits"} for at in range(12)),
     ]
     lines = list(Summary([]).lines(events))
     assert lines[1:6] == [
         "  gain over the first config: 2.00x on average, and 4.00x at most, for a",
-        "  reproducible: left out 5 configs; time over the fastest's: "
+        "  cost of `reproducible`, as time over the fastest config's: "
         "2.00x on average, and 4.00x at most, for b",
-        "  reproducible: the default runs for b, whose own results do not repeat",
+        "  not reproducible, since the first config does not repeat itself: b",
         "  rejected: 3 configs of a (2 crash, 1 wrong_result)",
         "  not adopted: k00: it waits",
     ]

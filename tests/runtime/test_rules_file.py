@@ -57,14 +57,17 @@ def test_a_pin_picks_an_ops_solver(rules):
     assert op(3) == 3 and op.resolve(3).config == {"solver": "second", "COST": 5}
 
 
-def test_scratch_is_restored_but_not_compared(rules):
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_scratch_is_restored_but_not_compared(rules, reproducible):
     def doubled(x, out, work, *, STEP):
         spend(1 / STEP)
         work += STEP
         out[:] = 2 * x
 
     rules('[kernels.doubled]\nscratch = ["work"]')
-    kernel = tw.Kernel("doubled", tw.Python(doubled), space=tw.Space({"STEP": [1, 4]}))
+    kernel = tw.Kernel(
+        "doubled", tw.Python(doubled), space=tw.Space({"STEP": [1, 4]}), reproducible=reproducible
+    )
     kernel(ones(), out := np.zeros(64, np.float32), work := np.zeros(1))
     assert (out == 2).all() and work[0] == 4
 

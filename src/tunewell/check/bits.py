@@ -135,7 +135,9 @@ class Bits:
         try:
             with self._runner.run(candidate, contents, shifts) as ran:
                 results = {**(ran.arguments or sandbox.arguments()).named, RETURN: ran.result}
-                for name in (*sandbox.outputs, RETURN):
+                for name in (
+                    each for each in (*sandbox.outputs, RETURN) if each not in self._standard.scratch
+                ):
                     for leaf in Expected(results[name], precision, is_own=True).leaves():
                         digest.update(f"{name} {leaf.dtype} {tuple(leaf.values.shape)}".encode())
                         if leaf.size and is_float(leaf.dtype):

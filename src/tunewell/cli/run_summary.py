@@ -67,25 +67,15 @@ class Summary:
             yield ", ".join(parts) + (f"; {seconds:.1f} s spent searching" if seconds else "")
 
     def _gain(self) -> Iterator[str]:
-        if ratios := self._ratios("default_ms", "time_ms"):
+        if ratios := _ratios(self._events["searched"], "default_ms", "time_ms"):
             yield f"gain over the first config: {ratios}"
 
     def _cost_of_same_bits(self) -> Iterator[str]:
-        searches = [each for each in self._events["searched"] if each["reproducible"]]
-        if ratios := self._ratios("time_ms", "fastest_ms"):
-            left_out = sum(each["reproducible"].get("left_out", 0) for each in searches)
-            yield f"reproducible: left out {_counted(left_out, 'config')}; time over the fastest's: {ratios}"
-        if names := {each["name"] for each in searches if not each["reproducible"].get("repeats", True)}:
-            yield f"reproducible: the default runs for {_some(names)}, whose own results do not repeat"
-
-    def _ratios(self, above: str, below: str) -> str:
-        """Of two times, over the searches that measured both."""
-        searches = [each for each in self._events["searched"] if each[above] and each[below]]
-        if not (ratios := [(each[above] / each[below], each["name"]) for each in searches]):
-            return ""
-        mean, (most, name) = statistics.geometric_mean(ratio for ratio, _ in ratios), max(ratios)
-        is_one_figure = f"{mean:.2f}" == f"{most:.2f}"
-        return f"{mean:.2f}x" + ("" if is_one_figure else f" on average, and {most:.2f}x at most, for {name}")
+        problems = {each["problem"]: each for each in self._events["reproduced"]}.values()
+        if ratios := _ratios(problems, "time_ms", "fastest_ms"):
+            yield f"cost of `reproducible`, as time over the fastest config's: {ratios}"
+        if names := {each["name"] for each in problems if not each["repeats"]}:
+            yield f"not reproducible, since the first config does not repeat itself: {_some(names)}"
 
     def _rejected(self) -> Iterator[str]:
         statuses: dict[str, Counter[str]] = defaultdict(Counter)
@@ -109,6 +99,16 @@ class Summary:
         matched = {each["name"] for each in self._events["matched"]}
         unmatched = (each for each in self._patterns if each not in matched)
         return (f'rules: "{each}" matched no kernel that was tuned or served' for each in unmatched)
+
+
+def _ratios(events: Iterable[dict[str, Any]], above: str, below: str) -> str:
+    """Of two times, over the events that have both."""
+    ratios = [(each[above] / each[below], each["name"]) for each in events if each[above] and each[below]]
+    if not ratios:
+        return ""
+    mean, (most, name) = statistics.geometric_mean(ratio for ratio, _ in ratios), max(ratios)
+    is_one_figure = f"{mean:.2f}" == f"{most:.2f}"
+    return f"{mean:.2f}x" + ("" if is_one_figure else f" on average, and {most:.2f}x at most, for {name}")
 
 
 def _some(names: Collection[str]) -> str:

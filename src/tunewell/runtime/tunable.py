@@ -14,6 +14,7 @@ from tunewell.core.errors import Error, warn_once
 from tunewell.core.options import after_configure, options_from_anywhere
 from tunewell.core.pytorch import random_state_kept, unobserved, untraced
 from tunewell.core.records import canonical
+from tunewell.core.state import tally
 from tunewell.lookup.history import History
 from tunewell.lookup.resolver import Plan, Resolver
 from tunewell.runtime.problem import bind, can_be_tried, require_memory_in
@@ -86,6 +87,14 @@ def _to_search_on(configs: Configs, catalog: Catalog) -> Configs:
     if made.key != configs.key:
         raise Error(f"For {configs} on {configs.device}, `inputs` made {made} on {made.device}. Correct it.")
     return made
+
+
+def _tally_cost_of_same_bits(configs: Configs, offer: Offer) -> None:
+    """A decision that was made without `reproducible` has no note, and its own winner is the fastest."""
+    if offer.decision and not offer.is_guess:
+        note = offer.decision.note("reproducible", dict)
+        times = {"time_ms": offer.time_ms, "fastest_ms": note.get("fastest_ms", offer.decision.time_ms)}
+        tally("reproduced", configs.name, problem=configs.key, repeats=note.get("repeats", True), **times)
 
 
 def _imported(module: str, variable: str) -> Any:
@@ -249,6 +258,8 @@ class Tunable:
             variant = configs.runnable(configs.domain.config(configs.default), catalog)
             return Answer(Offer(configs.stored(configs.default), "default"), variant, is_lasting=False)
         answer = answer_for(configs, self._history(configs, catalog))
+        if configs.is_reproducible:
+            _tally_cost_of_same_bits(configs, answer.offer)
         if answer.measured is not None:
             self._note_search(configs.call.problem)
             self._forget_namesakes(only_guessers=catalog.options.mode != "retune")

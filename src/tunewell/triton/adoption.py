@@ -12,15 +12,17 @@ import gc
 import math
 import time
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import triton
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import autotuner as stock
 from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.protocol import Watch
-from tunewell.core.options import after_configure, after_rules
+from tunewell.core.options import after_configure, after_rules, current_options
 from tunewell.core.pytorch import untraced
 from tunewell.startup.children import pass_on
 from tunewell.toolchain.triton_code import is_jitted
@@ -28,7 +30,7 @@ from tunewell.triton import plain_kernels
 from tunewell.triton.guest import Guest, Unadoptable, say_left
 from tunewell.triton.pins import stock_key
 from tunewell.triton.view import is_tritons
-from tunewell.triton.warm_code import Guard
+from tunewell.triton.warm_code import Fire, Guard
 
 if TYPE_CHECKING:
     from tunewell.solvers.checker import Answer
@@ -38,6 +40,8 @@ _IS_UNCHANGED = "tuner.fn is kernel and config.kwargs == values"
 _IS_SOLE = "tuner.configs == configs"
 _IS_CACHED = "tuner.cache.get(name) is config and len(tuner.configs) > 1"
 _TIMES_A_SOLE_CONFIG = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+
+_UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # Triton's tuner skips such configs.
 
 _UNSET = object()
 _bound = types.MethodType  # It is several times as quick as a partial.
@@ -145,8 +149,7 @@ class Adopted(Guest):
         if not view.rule.adopt:
             return _originals["run"](tuner, *args, **keywords)
         chosen = view.pinned() or tuner.cache.get(stock_key(tuner, args, kwargs))
-        positional = dict(zip(tuner.arg_names, args, strict=False))
-        configs = [chosen] if chosen else view.pruned(positional, keywords) or view.listed
+        configs = [chosen] if chosen else self._unpruned(args, keywords)
         tuner.best_config = configs[0]
         binaries = []
         for each in configs:
@@ -156,6 +159,26 @@ class Adopted(Guest):
 
     def _as_before(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _originals["run"](self._tuner, *args, grid=grid, warmup=False, **kwargs)
+
+    def _as_left(self) -> Fire:
+        is_reproducible = current_options(self._declaration.options).reproducible
+        return self._with_first_config if is_reproducible and len(self.view.listed) > 1 else self._as_before
+
+    def _with_first_config(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Triton's timing would choose the bits, so the first config that can run is pinned instead."""
+        tuner = self._tuner
+        if (name := stock_key(tuner, args, kwargs)) not in tuner.cache:
+            keywords = {**kwargs, "grid": grid, "warmup": False}
+            for config in self._unpruned(args, keywords):
+                tuner.cache[name] = config
+                self._reset(config, args, keywords)
+                with contextlib.suppress(*_UNFIT):
+                    return self._as_before(grid, args, kwargs)
+        return self._as_before(grid, args, kwargs)
+
+    def _unpruned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        positional = dict(zip(self._tuner.arg_names, args, strict=False))
+        return self.view.pruned(positional, kwargs) or self.view.listed
 
     def _watch(self) -> Watch:
         """Each of Triton's keys gets its entry in `cache`, even where a bucket lets them share a decision."""

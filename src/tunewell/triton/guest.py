@@ -11,6 +11,7 @@ from tunewell.core.pytorch import unobserved
 from tunewell.core.state import lazy, tally
 from tunewell.triton.hazards import Hazards
 from tunewell.triton.launcher import Entry, Launcher
+from tunewell.triton.warm_code import Fire
 
 if TYPE_CHECKING:
     from tunewell.solvers.checker import Answer
@@ -40,6 +41,10 @@ class Guest(Launcher):
         """Launches without tunewell."""
         raise NotImplementedError
 
+    def _as_left(self) -> Fire:
+        """How it is launched from now on, since it cannot be adopted."""
+        return self._as_before
+
     @lazy
     def _hazards(self) -> Hazards:
         return Hazards(jitted_in(self._tuner.fn))
@@ -64,11 +69,12 @@ class Guest(Launcher):
 
     def _leaving(self, cause: Exception | None) -> Entry:
         """A launch that fails without tunewell too is the caller's mistake, and no reason to leave."""
+        launch = self._as_left() if cause else self._as_before
 
         def fire(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result = self._as_before(grid, args, kwargs)
+            result = launch(grid, args, kwargs)
             self._forget()
-            self.enter = self._as_before
+            self.enter = launch
             if cause:
                 say_left(self.name, cause)
             return result

@@ -172,8 +172,6 @@ class Job:
             seconds=trials.elapsed(),
             time_ms=decision.time_ms,
             default_ms=decision.default and decision.default[1],
-            reproducible=(reproducible := decision.note("reproducible", dict)),
-            fastest_ms=reproducible.get("fastest_ms"),
             rejected=[each.status for each in measured if each.status != "ok"],
         )
         return Outcome(standing, decision, measured)

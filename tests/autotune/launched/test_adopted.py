@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 import triton_kernels as kernels
+from projects import wait_until
 from triton.runtime.autotuner import Autotuner
 from triton_kernels import Clock, blocks, over, randn, zeros
 
@@ -264,6 +265,25 @@ def test_one_that_cannot_be_adopted_runs_as_it_did_and_says_why_once(jitted, key
     [said] = [str(each.message) for each in caught if "adopted" in str(each.message)]
     assert f"{jitted.fn.__name__} is not adopted" in said and reason in said
     assert not spent("trials") and not spent("checks")
+
+
+@pytest.mark.usefixtures("adopted")
+def test_under_reproducible_no_timing_chooses_for_one_that_cannot_be_adopted(clock):
+    tw.configure(reproducible=True)
+    kernel = tuned(signalling, clock)
+    with pytest.warns(UserWarning, match="not adopted"):
+        for n in 100, 100, 50:
+            kernel[clock.over(n)](zeros(1, dtype=torch.int32), x := zeros(n), n)
+            assert x.eq(7).all() and clock.launched[-1] == 16 and not clock.timed
+
+
+@pytest.mark.usefixtures("adopted")
+def test_in_the_background_the_winner_takes_the_place_of_the_guess(clock):
+    tw.configure(mode="background")
+    kernel = tuned(kernels.add, clock)
+    assert added(kernel, clock) == 16
+    wait_until(lambda: added(kernel, clock) == 64)
+    assert list(kernel.cache.values()) == [kernel.configs[1]]
 
 
 @pytest.mark.usefixtures("adopted")
