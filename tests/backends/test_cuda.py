@@ -104,7 +104,7 @@ class TestCuda(FakeSuite):
 
     def test_a_missing_extra_is_named(self, project):
         said = project.python(self.script("sys.modules['cuda.bindings'] = None; say(call())"))["value"]
-        assert "cuda-bindings" in said and "tunewell[cuda]" in said
+        assert "pip install cuda-bindings" in said and ".[cuda]" in said
 
     def test_without_a_driver_a_call_is_refused_and_inspecting_works(self, project):
         if ctypes.util.find_library("cuda"):

@@ -329,7 +329,7 @@ def test_a_faulty_declaration_gets_its_remedy(launch, fault):
 @pytest.mark.parametrize(
     ("before", "remedy"),
     [
-        ("sys.modules['pyopencl'] = None", "tunewell[opencl]"),
+        ("sys.modules['pyopencl'] = None", 'pip install "pyopencl'),
         ("os.environ['OCL_ICD_VENDORS'] = os.getcwd()", "pocl-opencl-icd"),
         ("os.environ['POCL_DEVICES'] = 'none'", "No OpenCL device was found"),
         ("os.environ['PYOPENCL_CTX'] = '0:9'", "Choose from: 0:0"),

@@ -9,6 +9,20 @@ from collections.abc import Hashable, Iterable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _given: dict[Hashable, object] = {}
+# What each extra installs. Errors name these packages, since "tunewell" on PyPI is not this project.
+EXTRAS = {
+    "cuda": (
+        "cuda-bindings",
+        "nvidia-cuda-nvrtc>=13",
+        "nvidia-cuda-runtime>=13",
+        "nvidia-cuda-crt>=13",
+        "nvidia-cuda-cccl>=13",
+    ),
+    "cluster": ("dask[distributed]>=2024.8", "cryptography>=42"),
+    "opencl": ("pyopencl>=2024.1",),
+    "train": ("torch",),
+    "triton": ("torch", "triton"),
+}
 
 
 class Error(Exception):
@@ -47,9 +61,10 @@ class MissingExtra(Error, ImportError):
     """A part of tunewell needs a library that one of its extras installs."""
 
     def __init__(self, part: str, library: str, extra: str) -> None:
+        packages = " ".join(f'"{each}"' if ">" in each else each for each in EXTRAS[extra])
         super().__init__(
-            f'{part} needs {library}. Run `pip install "tunewell[{extra}]"`, or `pip install ".[{extra}]"` '
-            "in a checkout."
+            f'{part} needs {library}. Run `pip install {packages}`, or `pip install ".[{extra}]"` '
+            "in a checkout of tunewell."
         )
 
     def __reduce__(self) -> tuple[type[Error], tuple[str]]:

@@ -155,7 +155,7 @@ def test_decorating_starts_no_driver_and_touches_no_file(project, home):
 
 def test_a_missing_triton_names_the_extra(project):
     ran = project.python("sys.modules['triton'] = None; import tunewell.triton")
-    assert "tunewell[triton]" in ran.err
+    assert "pip install torch triton" in ran.err
 
 
 def test_an_older_triton_names_the_pytorch_to_upgrade_to(project):

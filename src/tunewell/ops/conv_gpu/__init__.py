@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import tunewell as tw
+from tunewell.core.errors import MissingExtra
 from tunewell.core.pytorch import require_memory
 from tunewell.ops.conv.geometry import Geometry, Shape
 from tunewell.ops.conv_gpu.precision import allows_tf32
@@ -17,10 +18,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "triton":
         raise
-    raise tw.Error(
-        'Convolutions on a GPU need Triton. Run `pip install "tunewell[triton]"`, or '
-        '`pip install ".[triton]"` in a checkout.'
-    ) from None
+    raise MissingExtra("A convolution on a GPU", "Triton", "triton") from None
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
