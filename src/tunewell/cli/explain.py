@@ -12,6 +12,7 @@ from tunewell.cli.common import JsonOption, KernelArgument, print_json, print_ta
 from tunewell.core.errors import Error
 from tunewell.core.records import Problem, describe
 from tunewell.formats.problems import parse_assignments
+from tunewell.lookup.failed_checks import FailedChecks
 from tunewell.lookup.history import History
 from tunewell.lookup.preview import foreseen, foreseen_guess, near_misses
 from tunewell.lookup.selectors import abstention, models_for
@@ -42,6 +43,7 @@ def explain(
         configs = configs_without_arguments(declaration, _usual_dtypes(catalog, found.name) | given)
     history = History(declaration, configs.call, catalog)
     origin, offer, remark = _answer(configs, history)
+    failures = FailedChecks(configs, history).of(offer.config) if offer else []
     misses = list(itertools.islice(near_misses(configs, history), _MOST_SHOWN))
     silent = [
         (str(path), reason)
@@ -56,6 +58,7 @@ def explain(
         }
         answer |= {"mode": catalog.options.mode, "origin": origin, "config": offer and offer.config}
         answer["path"] = str(offer.path) if offer and offer.path else None
+        answer["failed_checks"] = [{"sizes": each.sizes, "reason": each.reason} for each in failures]
         answer["near_misses"] = [
             {"path": str(each.path), "config": each.decision.config, "differences": each.differences}
             for each in misses
@@ -64,6 +67,8 @@ def explain(
         return
     say(f"{configs} on {configs.device}, in mode {catalog.options.mode}")
     say(remark)
+    for failure in failures[:_MOST_SHOWN]:
+        say(f"On another kind of call, this config {failure}.")
     for path, reason in silent:
         say(f"The selector {path} abstains: {reason}")
     if misses:

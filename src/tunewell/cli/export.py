@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,11 +19,13 @@ from tunewell.cli.decisions import by_problem
 from tunewell.cli.inputs import counted_as
 from tunewell.core.call import Host
 from tunewell.core.device import Device, device_of_key, label_names
+from tunewell.core.domain import Point
 from tunewell.core.errors import Error
 from tunewell.core.files import write_whole
-from tunewell.core.records import Problem, StoredDecision, canonical, describe, plain
+from tunewell.core.records import Config, Problem, StoredDecision, canonical, describe, plain
 from tunewell.formats.problems import parse_assignments
 from tunewell.lookup import rungs
+from tunewell.lookup.failed_checks import FailedChecks
 from tunewell.lookup.history import History
 from tunewell.runtime.arguments import configs_without_arguments
 from tunewell.runtime.finder import load_kernel
@@ -30,6 +33,9 @@ from tunewell.solvers.configs import Configs, Offer
 from tunewell.solvers.declaration import Declaration
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".inc", ".cuh")
+
+# By config: each problem whose search found it wrong, and that in words.
+_Rejections = Mapping[str, Sequence[tuple[Problem, str]]]
 
 
 def export(
@@ -64,11 +70,13 @@ def export(
     asked = [parse_assignments(text) for text in problem or ()]
     decisions = _current_decisions(declaration)
     key, part = _chosen_device(declaration, decisions, device)
-    # Constants and constraints see the values that were tuned, not their bucket's.
-    stored = [each.problem | each.note("actual", dict) for each in decisions if each.device == key]
+    own = [each for each in decisions if each.device == key]
+    stored = list(map(_actual, own))
+    # A bucket's winner runs on sizes that its search never saw, so the searches of other buckets count too.
+    rejections = _rejections(own if declaration.keying.buckets else ())
     winners = {}
     for each in asked or stored:
-        if winner := _winner(configs_without_arguments(declaration, each, _Elsewhere(part))):
+        if winner := _winner(configs_without_arguments(declaration, each, _Elsewhere(part)), rejections):
             winners[canonical(winner.problem)] = winner
         elif asked:
             raise Error(
@@ -128,9 +136,9 @@ def _nothing_stored(declaration: Declaration, where: str) -> Error:
     )
 
 
-def _winner(configs: Configs) -> Winner | None:
+def _winner(configs: Configs, rejections: _Rejections) -> Winner | None:
     history = History(configs.declaration, configs.call, configs.declaration.catalog())
-    for offer, point in rungs.valid(rungs.stored(history, history.catalog.layers), configs, history):
+    for offer, point in _without_faults(configs, history, rejections):
         solver, config = configs.declaration.split(configs.domain.config(point))
         if not (program := solver.program).has_binaries:
             tell(f"warning: {configs} is left out, since its winner, {solver.name}, is not compiled.")
@@ -151,6 +159,54 @@ def _winner(configs: Configs) -> Winner | None:
         is_for_bucket = "constants" not in solver.program.about and not configs.depends_on_arguments
         return winner._replace(problem=configs.call.problem) if is_for_bucket else winner
     return None
+
+
+def _without_faults(
+    configs: Configs, history: History, rejections: _Rejections
+) -> Iterator[tuple[Offer, Point]]:
+    """The stored configs, fastest first, that have failed no check.
+
+    A program without Python checks nothing, and may run its header on any size. So a failure on any kind
+    of size counts.
+    """
+    failed, refused = FailedChecks(configs, history), []
+    for offer, point in rungs.valid(rungs.stored(history, history.catalog.layers), configs, history):
+        faults = [(each.sizes, str(each)) for each in failed.of(offer.config)]
+        faults += rejections.get(canonical(offer.config), ())
+        if standing := [words for sizes, words in faults if _is_allowed(offer.config, sizes, configs)]:
+            refused.append(f"{describe(offer.config)} {standing[0]}")
+            continue
+        if refused:
+            tell(f"warning: {configs}: {refused[0]}, so {describe(offer.config)} takes its place.")
+        yield offer, point
+    if refused:
+        raise Error(
+            f"No stored config of {configs} can be exported: {refused[0]}, and no other is known to be "
+            "right. Correct the kernel or say in `where` what its configs need, and tune again; or name "
+            "other problems with --problem."
+        )
+
+
+def _rejections(decisions: Iterable[StoredDecision]) -> _Rejections:
+    found = defaultdict(list)
+    for decision in decisions:
+        sizes = _actual(decision)
+        for config in decision.rejected:
+            found[canonical(config)].append((sizes, f"was wrong in the search for {describe(sizes)}"))
+    return found
+
+
+def _actual(decision: StoredDecision) -> Problem:
+    """Constants and constraints see the values that were tuned, not their bucket's."""
+    return decision.problem | decision.note("actual", dict)
+
+
+def _is_allowed(config: Config, failed_on: Problem, configs: Configs) -> bool:
+    """False once a constraint keeps the config from the sizes that it failed on."""
+    actual = configs.call.actual
+    sizes = {name: size for name, size in failed_on.items() if type(actual.get(name)) is type(size)}
+    there = configs_without_arguments(configs.declaration, actual | sizes, configs.call.place)
+    return there.domain.valid_point(config) is not None
 
 
 def _recorded(history: History, offer: Offer, actual: Problem) -> Mapping[str, Any]:

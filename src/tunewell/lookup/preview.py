@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunewell.catalog.layers import Layer
+from tunewell.core.domain import Point
 from tunewell.core.errors import BuildError, Error, NoCompiler, NotTuned
 from tunewell.core.records import StoredDecision, canonical, describe
 from tunewell.lookup import rungs
+from tunewell.lookup.failed_checks import FailedChecks
 from tunewell.lookup.history import History
 from tunewell.lookup.misses import nothing_runs, with_bundles_in_mind
 from tunewell.lookup.neighbours import Neighbourhood
@@ -30,8 +32,8 @@ def foreseen(configs: Configs, history: History) -> Offer | None:
     """The offer that a call would take if it passed its check. None if the call would tune or raise."""
     if offer := _first_at_hand(rungs.decided(configs, history), configs, history):
         return offer
-    if stand_ins := rungs.stand_in(configs, history):
-        return stand_ins[0]
+    if offer := _first_at_hand(rungs.stand_in(configs, history), configs, history):
+        return offer
     is_served = history.catalog.options.mode in ("serve", "background")
     return foreseen_guess(configs, history) if is_served else None
 
@@ -43,7 +45,7 @@ def foreseen_guess(configs: Configs, history: History) -> Offer:
     )
     if offer := offer or _first_at_hand(rungs.default(configs), configs, history):
         return offer
-    is_any_valid = any(rungs.valid(rungs.default(configs), configs, history))
+    is_any_valid = any(_not_wrong(rungs.default(configs), configs, history))
     raise nothing_runs(
         configs, history.catalog, [NoCompiler("There is no compiler.")] if is_any_valid else []
     )
@@ -52,10 +54,21 @@ def foreseen_guess(configs: Configs, history: History) -> Offer:
 def _first_at_hand(
     offers: Iterable[Offer], configs: Configs, history: History, distrusted: Collection[str] = ()
 ) -> Offer | None:
-    shelf, valid = history.catalog.shelf(), rungs.valid(offers, configs, history, distrusted)
+    shelf, valid = history.catalog.shelf(), _not_wrong(offers, configs, history, distrusted)
     return next(
         (offer for offer, point in valid if configs.is_at_hand(configs.domain.config(point), shelf)), None
     )
+
+
+def _not_wrong(
+    offers: Iterable[Offer], configs: Configs, history: History, distrusted: Collection[str] = ()
+) -> Iterator[tuple[Offer, Point]]:
+    """The valid ones that neither a search nor a later check has found wrong for such a call."""
+    failed = None
+    for offer, point in rungs.valid(offers, configs, history, distrusted):
+        failed = failed or FailedChecks(configs, history)  # They are read only if there is an offer.
+        if not failed.on_this_call(offer.config):
+            yield offer, point
 
 
 def near_misses(configs: Configs, history: History) -> Iterator[NearMiss]:
@@ -74,8 +87,12 @@ def near_misses(configs: Configs, history: History) -> Iterator[NearMiss]:
         for layer, decision in itertools.islice(neighbours, _MOST_ON_A_DEVICE)
         if canonical(decision.problem) != canonical(configs.call.problem)
     )
+    failed = FailedChecks(configs, history)
     for layer, decision in itertools.chain(same, close):
-        if differences := list(_differences(configs, history, layer, decision)):
+        differences = list(_differences(configs, history, layer, decision))
+        if failure := failed.on_this_call(decision.config):
+            differences.append(f"config: {failure}")
+        if differences:
             yield NearMiss(layer.path, decision, differences)
 
 

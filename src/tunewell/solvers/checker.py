@@ -315,6 +315,7 @@ class Checker(contextlib.ExitStack):
         notes = {
             "stage": "check",
             "checked": self._standard.against,
+            "standard": self._standard.digest,
             "scope": evidence.scope,
             "sizes": evidence.sizes,
             "for": offer.decision.problem if offer.decision else configs.call.problem,
