@@ -26,14 +26,18 @@ _DEEPEST_WRAPPING = 4  # How many objects that are too long to hold may stand ro
 _Line = tuple[int, str]
 
 
-def marked_entries(path: Path, report: Report) -> Iterator[tuple[int, int, Iterator[dict[str, Any]]]]:
-    """For each entry with the mark: its line, how many objects it seems to hold, and those that are whole.
+def entries_of(path: Path, report: Report) -> Iterator[_Line]:
+    """Each entry of a log, with the number of its first line. `report` hears of lines that are too long."""
+    return _entries(_lines(path, report))
 
-    `report` hears of the lines that are too long. The objects may end in `TooDeep`.
+
+def marked_objects(entry: str) -> tuple[int, Iterable[dict[str, Any]]]:
+    """How many objects with the mark an entry seems to hold, and those that are whole.
+
+    The objects may end in `TooDeep`.
     """
-    for number, entry in _entries(_lines(path, report)):
-        if MARK in entry and (expected := len(re.findall(_FIELD, entry))):
-            yield number, expected, _objects(entry, 0)
+    expected = len(re.findall(_FIELD, entry)) if MARK in entry else 0
+    return expected, _objects(entry, 0) if expected else ()
 
 
 def _entries(lines: Iterable[_Line], depth: int = 0) -> Iterator[_Line]:

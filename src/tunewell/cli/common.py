@@ -30,8 +30,6 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, not a tabl
 
 STANDARD_OUTPUT = "standard output"
 
-_MOST_ROWS_TO_FIT = 300
-
 
 def default_database() -> Path:
     """The writable store. It may not exist yet."""
@@ -53,15 +51,10 @@ def print_json(value: Any) -> None:
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Fitted to a terminal, and one line a row in a pipe. Cells are text, never markup or control codes."""
     cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    if sys.stdout.isatty() and len(cells) <= _MOST_ROWS_TO_FIT:
-        from rich.box import SIMPLE_HEAD
-        from rich.console import Console
-        from rich.table import Column, Table
+    if sys.stdout.isatty():
+        from tunewell.cli.layout import fitted, terminal_width
 
-        table = Table(*(Column(name, overflow="fold") for name in columns), box=SIMPLE_HEAD, show_edge=False)
-        for row in cells:
-            table.add_row(*row)
-        Console(markup=False, emoji=False, highlight=False).print(table)
+        say(*fitted([columns, *cells], terminal_width()))
         return
     widths = [max(len(row[at]) for row in (columns, *cells)) for at in range(len(columns))]
     for line in (columns, *cells):

@@ -55,5 +55,8 @@ def _application(verbs: "Sequence[str]") -> "typer.Typer":
     )
     for verb in verbs:
         module = importlib.import_module(f"tunewell.cli.{verb}")
-        application.command(verb, context_settings=getattr(module, "CONTEXT", None))(getattr(module, verb))
+        command, settings = getattr(module, verb), getattr(module, "CONTEXT", None)
+        # Left to itself, the list of verbs cuts each description to one line.
+        summary = " ".join(command.__doc__.partition("\n\n")[0].split()) if command.__doc__ else None
+        application.command(verb, short_help=summary, context_settings=settings)(command)
     return application

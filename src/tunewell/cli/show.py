@@ -15,14 +15,13 @@ from tunewell.cli.common import (
     KernelOption,
     default_database,
     print_json,
-    print_table,
     say,
     tell,
 )
-from tunewell.cli.decisions import as_object, by_problem, decision_table
+from tunewell.cli.decisions import as_entries, as_object, by_problem
+from tunewell.cli.listing import Entry, listing
 from tunewell.core.errors import FormatError
 from tunewell.core.options import current_options
-from tunewell.core.records import describe
 from tunewell.formats.input_file import strictly
 
 
@@ -35,7 +34,7 @@ def show(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """List a database's decisions.
+    """List a database's decisions by kernel, or its misses.
 
     \b
     Examples:
@@ -54,7 +53,7 @@ def show(
     if as_json:
         print_json([as_object(each) for each in decisions])
     elif decisions:
-        print_table(*decision_table(decisions))
+        say(*listing(as_entries(decisions)))
     elif kernel or device:
         say(f"No decision in {path} has that kernel and device.")
     else:
@@ -74,17 +73,16 @@ def _show_misses(given: Path | None, kernel: str | None, device: str | None, as_
     if as_json:
         print_json([each._asdict() for each in misses])
     elif misses:
-        rows = [
-            (
+        entries = (
+            Entry(
                 each.kernel,
                 each.device,
-                describe(each.problem),
-                each.times,
-                each.served or "(raised)",
-                each.module,
+                {"problem": each.problem},
+                {"times": str(each.times)},
+                {"served": each.served or "(raised)", "module": each.module},
             )
             for each in misses
-        ]
-        print_table(["kernel", "device", "problem", "times", "served", "module"], rows)
+        )
+        say(*listing(entries))
     else:
         say(f"There are no misses in {path}.")
