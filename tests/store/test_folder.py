@@ -11,7 +11,7 @@ from databases import DEVICE, decided, held, measured, snapshot, spelt
 from tunewell.catalog.open import open_database
 from tunewell.catalog.validation import validate_database
 from tunewell.core.errors import NewerFormat, TunewellWarning
-from tunewell.store.eviction import trim_folder
+from tunewell.store.eviction import finished, trim_folder
 from tunewell.store.folder import MARKER, FolderStore
 
 DAMAGE = {
@@ -83,7 +83,11 @@ def test_a_newer_folder_is_left_alone(tmp_path):
         (tmp_path / MARKER).read_bytes().replace(b'"version": 1', b'"version": 2')
     )
     before = snapshot(tmp_path)
-    for action in lambda: held(store), lambda: store.add([measured(3)]), lambda: trim_folder(tmp_path, 0, []):
+    for action in (
+        lambda: held(store),
+        lambda: store.add([measured(3)]),
+        lambda: finished(trim_folder(tmp_path, 0, [])),
+    ):
         with pytest.raises(NewerFormat):
             action()
     assert snapshot(tmp_path) == before
@@ -142,10 +146,10 @@ def test_trim_drops_leftovers_then_old_measurements_then_decisions(tmp_path):
         paths = [tmp_path / MARKER, *tmp_path.glob("results"), *tmp_path.glob("results/**/*")]
         return sum(each.stat().st_blocks * 512 for each in paths)
 
-    assert trim_folder(tmp_path, 1 << 30, []) == on_disk()
+    assert finished(trim_folder(tmp_path, 1 << 30, [])) == on_disk()
     left = []
     while held(store):
-        assert trim_folder(tmp_path, on_disk() - 1, []) == on_disk()
+        assert finished(trim_folder(tmp_path, on_disk() - 1, [])) == on_disk()
         left.append(
             [sorted(each.problem["n"] for each in read()) for read in (store.measurements, store.decisions)]
         )

@@ -1,5 +1,6 @@
 """A home that is shared, damaged, unusable or small."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -13,6 +14,13 @@ from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database
 from tunewell.core import errors
 from tunewell.toolchain.binaries import Binary
+
+WRITES_ONCE = """
+import os, pathlib
+from tunewell.catalog import home
+home._SLICE_SECONDS = 0
+home.Home(pathlib.Path(os.environ["TUNEWELL_HOME"]), 200_000).wrote(1)
+"""
 
 FLAKY = """
 import builtins, errno, io, random
@@ -184,6 +192,29 @@ def test_f20_two_thousand_variants_stay_within_the_limit_and_decisions_outlast_t
     assert len(files(home)) < 40 and not leftover.exists()
     spent("trials")
     assert (saxpy().resolve(8, 2.0, ones(8), ones(8)).origin, spent("trials")) == ("stored", 0)
+
+
+def crowded(home, count):
+    (home / "misses").mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        (home / "misses" / f"{number}.json").write_text("{}")
+
+
+def test_a_write_trims_only_a_little_and_later_writes_finish_the_work(home, monkeypatch):
+    monkeypatch.setattr("tunewell.catalog.home._SLICE_SECONDS", 0)
+    crowded(home, 1000)
+    left = [1000]
+    for _ in range(40):
+        Home(home, 200_000).wrote(1)
+        left.append(len(files(home)))
+    assert max(before - after for before, after in itertools.pairwise(left)) < 100
+    assert left[-1] < 50
+
+
+def test_a_process_that_writes_once_finishes_its_trim_as_it_exits(project):
+    crowded(project.home, 1000)
+    project.python(WRITES_ONCE)
+    assert len(files(project.home)) < 50
 
 
 @pytest.mark.usefixtures("primed")
