@@ -133,7 +133,9 @@ def facts_of(sizes: Sizes, own: tuple[int, ...]) -> frozenset[Fact]:
     return _known_facts(tuple((name, *values) for name, values in sizes.items()), own)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(
+    256
+)  # Each holds dozens of tuples, which the garbage collector walks while a call waits.
 def _known_facts(rows: tuple[tuple[Any, ...], ...], own: tuple[int, ...]) -> frozenset[Fact]:
     return frozenset(_facts({name: values for name, *values in rows}, own))
 

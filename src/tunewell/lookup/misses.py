@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -19,18 +20,17 @@ from tunewell.solvers.declaration import as_stored
 _MOST_NOTED = 100_000
 _MOST_CONFIGS_RECORDED = 4096
 
-_noted: dict[tuple[object, ...], object] = {}
+_noted: dict[str, int] = {}  # With the ticket of the one thread that reports it.
+_tickets = itertools.count()
 
 
 def report_miss(configs: Configs, catalog: Catalog, served: str) -> None:
     """Once for each problem in a process."""
     if len(_noted) >= _MOST_NOTED:
         _noted.clear()
-    name, ticket = (
-        (configs.name, configs.device, canonical(configs.call.problem), catalog.options.home),
-        object(),
-    )
-    if _noted.setdefault(name, ticket) is ticket:
+    # Text and integers are nothing to the garbage collector, however many a server keeps.
+    name = canonical([configs.name, configs.device, configs.call.problem, str(catalog.options.home)])
+    if _noted.setdefault(name, ticket := next(_tickets)) == ticket:
         count("misses")
         tally("missed", configs.name, problem=name[2])
         details = as_stored(configs.call.actual), served, configs.declaration.module, _arguments(configs)

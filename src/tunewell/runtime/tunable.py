@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 _MANY_SEARCHES = 25
 _MOST_KEPT = 1024
+# Without buckets a problem is seldom looked up twice, and each object that lives long brings on a full
+# garbage collection, which stalls a call.
+_MOST_KEPT_UNBUCKETED = 16
 
 DECLARED: weakref.WeakValueDictionary[int, Tunable] = weakref.WeakValueDictionary()
 
@@ -270,7 +273,7 @@ class Tunable:
     def _history(self, configs: Configs, catalog: Catalog) -> History:
         histories, name = self._histories, (catalog.options, configs.device, canonical(configs.call.problem))
         if (history := histories.get(name)) is None:
-            if len(histories) >= _MOST_KEPT:
+            if len(histories) >= (_MOST_KEPT if self._declaration.keying.buckets else _MOST_KEPT_UNBUCKETED):
                 histories.clear()
             history = histories[name] = History(self._declaration, configs.call, catalog)
         return history

@@ -201,6 +201,7 @@ class Mixes(Generic[_Launch]):
         self._covered: dict[Hashable, set[Hashable]] = {}  # The kinds that each basis has answered for.
         self._answers: dict[Hashable, tuple[_Launch, set[Hashable]]] = {}
         self._uses: dict[Hashable, int] = {}
+        self._met: set[int] = set()  # The hashes of outlines.
 
     def note(
         self, answer: _Launch, basis: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any = ()
@@ -208,12 +209,19 @@ class Mixes(Generic[_Launch]):
         """Calls with one `basis` were given one config on the same evidence."""
         try:
             outline = self._outline(args, kwargs, grid)
-            if len(self._answers) >= MOST_ENTRIES:
-                self._answers.clear()
-            self._answers[outline] = answer, (covered := self._covered.setdefault(basis, set()))
+            mark = hash(outline)
         except UNREADABLE:
             return
+        if len(self._met) >= MOST_ENTRIES:
+            self._met.clear()
+            self._answers.clear()
+        covered = self._covered.setdefault(basis, set())
         covered.update(_kinds_in(outline))
+        # Where each call has a size of its own, no outline comes twice, and keeping them all would only
+        # give the garbage collector work.
+        if mark in self._met:
+            self._answers[outline] = answer, covered
+        self._met.add(mark)
 
     def answer(
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any = ()
