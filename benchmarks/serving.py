@@ -52,14 +52,28 @@ def first_result(folder, suffix):
 
 def nearest(folder):
     OutputDatabase(path := folder / "decisions.db").write(grown(folder / "home", 100_000, 0))
-    kernel, x, seconds = saxpy(), np.ones(1, np.float32), []
+    kernel, (x, y), seconds = saxpy(), np.ones((2, 900_000), np.float32), []
     with tw.options(mode="serve", databases=[path]):
         for n in random.Random(0).sample(range(200_000, 900_000), 101):
             start = time.perf_counter()
-            assert kernel.resolve(n, 2.0, x, x).origin == "nearest"
+            assert kernel.resolve(n, 2.0, x[:n], y[:n]).origin == "nearest"
             seconds.append(time.perf_counter() - start)
     later = statistics.median(seconds[1:]) * 1e3
-    report("`nearest` among 100,000 decisions: ms", later, at_most=5, detail=f"the first: {seconds[0]:.1f} s")
+    report("`nearest` among 100,000 decisions, the first answer: s", seconds[0], at_most=0.5)
+    report("`nearest` among 100,000 decisions, later ones: ms", later, at_most=1)
+
+
+def new_sizes():
+    """Each is a miss, and so a file in home, which is looked through about six times on the way."""
+    kernel, (x, y), seconds = saxpy(), np.ones((2, 60_000), np.float32), np.empty(50_000)
+    with tw.options(mode="serve"):
+        kernel(99, 2.0, x[:99], y[:99])
+        for n in range(100, 100 + len(seconds)):
+            start = time.perf_counter()
+            kernel(n, 2.0, x[:n], y[:n])
+            seconds[n - 100] = time.perf_counter() - start
+    detail = f"median {np.median(seconds) * 1e3:.2f} ms"
+    report("the slowest call among 50,000 new sizes: ms", seconds.max() * 1e3, at_most=20, detail=detail)
 
 
 if __name__ == "__main__":
@@ -70,3 +84,4 @@ if __name__ == "__main__":
         for suffix in ".db", "":
             first_result(Path(scratch), suffix)
         nearest(Path(scratch))
+        new_sizes()

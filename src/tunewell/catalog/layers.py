@@ -16,7 +16,7 @@ from tunewell.core.device import current_key, stored_keys
 from tunewell.core.errors import Error, FormatError, warn_once, warn_unwritable
 from tunewell.core.files import bundle_refusal, discard
 from tunewell.core.options import Options
-from tunewell.core.records import Measurement, Problem, StoredDecision, digest
+from tunewell.core.records import Build, Measurement, Problem, StoredDecision, digest
 from tunewell.store.codec import AnyRecord
 from tunewell.store.folder import FolderStore
 from tunewell.store.protocol import Database, Store
@@ -24,6 +24,7 @@ from tunewell.toolchain.binaries import Binary, Shelf
 
 if TYPE_CHECKING:
     from tunewell.catalog.bundle import Bundle
+    from tunewell.store.listing import Listing
 
 _ROOM_FOR_A_RECORD = 1024
 _LEAST_COMPILE_SECONDS = 10.0
@@ -35,14 +36,14 @@ _CHEAP_SECONDS = 0.1
 _MOST_LISTINGS = 1024
 
 
-class _Listing(NamedTuple):
-    decisions: list[StoredDecision]
+class _KeptListing(NamedTuple):
+    listing: Listing
     signature: object
     expires: float
     is_cheap: bool
 
 
-_listings: dict[tuple[Path, tuple[str, ...], str], _Listing] = {}
+_listings: dict[tuple[Path, tuple[str, ...], str, Build], _KeptListing] = {}
 _opened: dict[tuple[Path, tuple[str, ...]], tuple[object, Database | FormatError]] = {}
 _stores: dict[Path, Store] = {}
 # What could not be written to a store, or must not be yet, lasts as long as the process.
@@ -60,24 +61,38 @@ class Layer:
     ) -> list[StoredDecision]:
         return self._read(StoredDecision, kernel, device, problem)
 
-    def all_decisions(self, kernel: str) -> list[StoredDecision]:
-        """For guesses, which may be a little out of date. It is the same list until something changes."""
-        name, signature, started = (self.path, self._names, kernel), self.signature, time.monotonic()
+    def listing(self, kernel: str, build: Build) -> Listing:
+        """For guesses, which may be a little out of date. It is the same object until something changes."""
+        name, signature, started = (self.path, self._names, kernel, build), self.signature, time.monotonic()
         known = _listings.get(name)
         if known and known.signature == signature and started < known.expires:
-            return known.decisions
-        decisions = self.decisions(kernel)
-        if known and known.decisions == decisions:
-            decisions = known.decisions
+            return known.listing
+        listing = self._listed(kernel, build)
+        if known and listing.decisions is not None and known.listing == listing:
+            listing = known.listing
         cost = time.monotonic() - started
         expires = math.inf if os.path.isfile(self.path) else started + _LISTING_LIFE * cost
         if len(_listings) >= _MOST_LISTINGS:
             _listings.clear()
-        _listings[name] = _Listing(decisions, signature, expires, cost < _CHEAP_SECONDS)
-        return decisions
+        _listings[name] = _KeptListing(listing, signature, expires, cost < _CHEAP_SECONDS)
+        return listing
+
+    def _listed(self, kernel: str, build: Build) -> Listing:
+        from tunewell.store.listing import Listing
+
+        with contextlib.suppress(Error, OSError):  # Reading it in full will say what is wrong.
+            database, *others = self._databases()
+            if not others and (skimmed := database.skim(_stored_names(kernel), build)):
+                return skimmed
+        return Listing.of(self.decisions(kernel), build)
 
     def measurements(self, kernel: str, device: str | None, problem: Problem) -> list[Measurement]:
         return self._read(Measurement, kernel, device, problem)
+
+    def lacks(self, problem: Problem) -> bool:
+        with contextlib.suppress(Error, OSError):  # Reading it will say what is wrong.
+            return all(database.lacks(problem) for database in self._databases())
+        return False
 
     @property
     def bundle(self) -> Bundle | None:
@@ -118,13 +133,10 @@ class Layer:
         keys = (None,) if device is None else stored_keys(device)
         try:
             for database, key in ((database, key) for database in self._databases() for key in keys):
-                for name in kernel, "":
-                    records.extend(database.select(kind, name, key, problem))
-                if function := kernel.rpartition(".")[2] if "." in kernel else "":
-                    # Triton's own files name a kernel without its module. No run of ours made them.
-                    records.extend(
-                        each for each in database.select(kind, function, key, problem) if not each.run
-                    )
+                for name in _stored_names(kernel):
+                    # What is stored under a bare function's name counts only if no run of ours made it.
+                    found = database.select(kind, name, key, problem)
+                    records.extend(each for each in found if name in (kernel, "") or not each.run)
         except (Error, OSError) as error:
             self._complain(error)
         return [
@@ -138,6 +150,11 @@ class Layer:
             ("unusable", str(self.path)),
             f"{cause} This database is passed over, and the others still answer.",
         )
+
+
+def _stored_names(kernel: str) -> list[str]:
+    """Triton's own files name a kernel without its module."""
+    return list(dict.fromkeys([kernel, "", kernel.rpartition(".")[2]]))
 
 
 class WritableLayer(Layer):

@@ -84,7 +84,7 @@ def _usual_dtypes(catalog: Catalog, kernel: str) -> Problem:
     dtypes = {
         frozenset((name, str(value)) for name, value in each.problem.items() if name.endswith(".dtype"))
         for layer in catalog.layers
-        for each in layer.all_decisions(kernel)
+        for each in layer.decisions(kernel)
     }
     return dict(*dtypes) if len(dtypes) == 1 else {}
 

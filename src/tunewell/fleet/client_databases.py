@@ -102,7 +102,7 @@ class ClientDatabases:
         if device not in self._forms:
             self._forms[device] = {}
             for layer in self.catalog.layers:
-                self._note_forms(layer.all_decisions(self._name))
+                self._note_forms(layer.decisions(self._name))
             if (path := self.catalog.store.path).exists():
                 self._note_forms(
                     itertools.islice(open_store(path).measurements(self._name, device), _MOST_SCANNED)

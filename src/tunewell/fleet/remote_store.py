@@ -13,9 +13,10 @@ from tunewell.catalog.home import Home
 from tunewell.catalog.layers import Catalog, WritableLayer
 from tunewell.core.errors import BuildError
 from tunewell.core.options import Options
-from tunewell.core.records import Measurement, Problem, StoredDecision
+from tunewell.core.records import Build, Measurement, Problem, StoredDecision
 from tunewell.fleet.messages import News
 from tunewell.solvers.configs import Configs, Offer
+from tunewell.store.listing import Listing
 from tunewell.store.memory import MemoryStore
 from tunewell.toolchain.binaries import Binary, BinaryCache
 
@@ -34,8 +35,8 @@ class RemoteStore(WritableLayer):
         self.added: list[Measurement] = []
         self.has_published = self.supersedes = False
 
-    def all_decisions(self, kernel: str) -> list[StoredDecision]:
-        return self.decisions(kernel)
+    def listing(self, kernel: str, build: Build) -> Listing:
+        return self._listed(kernel, build)
 
     def measurements(self, kernel: str, device: str | None, problem: Problem) -> list[Measurement]:
         added = [each for each in self.added if device in (None, each.device) and each.problem == problem]

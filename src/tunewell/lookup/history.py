@@ -49,10 +49,12 @@ class History:
             )
             return sorted(found, key=lambda each: each.taken, reverse=True)
 
-        return self._once(("decisions", layer, on_any_device), read)
+        return [] if self._is_absent_from(layer) else self._once(("decisions", layer, on_any_device), read)
 
     def trials(self, layer: Layer, device: str | None = None) -> list[Measurement]:
         """The measurements of searches, under any build."""
+        if self._is_absent_from(layer):
+            return []
         name = self.declaration.name, device or self.device, self.problem
         return self._once(
             ("trials", layer, name[1]),
@@ -85,6 +87,7 @@ class History:
             return {
                 canonical(each.config)
                 for layer in layers
+                if not self._is_absent_from(layer)
                 for each in layer.measurements(self.declaration.name, None, self.problem)
                 if each.status in HARMFUL and not any(each.build) and label_names(each.device, self.device)
             }
@@ -99,6 +102,10 @@ class History:
     def is_exact(self, layer: Layer, decision: StoredDecision) -> bool:
         is_alike = decision.space == self.declaration.space and decision.device == self.device
         return is_alike and self._is_this_build(layer, decision.build)
+
+    def _is_absent_from(self, layer: Layer) -> bool:
+        """A miss asks for its problem in many ways, and this answers them all."""
+        return self._once(("absent", layer), lambda: layer.lacks(self.problem))
 
     def _is_this_build(self, layer: Layer, build: Build) -> bool:
         """A bundle brings its binaries, so the compiler and the target of this machine do not count."""

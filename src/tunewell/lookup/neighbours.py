@@ -12,11 +12,13 @@ from tunewell.catalog.layers import Catalog, Layer
 from tunewell.core.device import device_of_key
 from tunewell.core.records import Build, Prior, Problem, StoredDecision, canonical, is_valid_time, latest
 from tunewell.solvers.configs import Configs
+from tunewell.store.listing import Listing, preferred_first
 
 if TYPE_CHECKING:
     from tunewell.selector.nearest import Neighbours
 
 _MOST_INDEXES = 256
+_MOST_READ = 2048
 _PRIORS_HERE, _PRIORS_ELSEWHERE, _PRIOR_DEVICES = 8, 2, 12
 
 
@@ -26,18 +28,18 @@ class Neighbour(NamedTuple):
 
 
 class _Index:
-    def __init__(self, layers: Sequence[Layer], held: list[list[StoredDecision]], build: Build) -> None:
-        self.held = held
-        self.by_device: dict[str, list[Neighbour]] = {}
+    """One kernel's problems in all layers. A decision that was only listed is read when it is met."""
+
+    def __init__(self, layers: Sequence[Layer], listings: list[Listing], kernel: str, build: Build) -> None:
+        self._layers, self.listings, self._kernel, self._build = layers, listings, kernel, build
+        self.devices = list(dict.fromkeys(device for listing in listings for device in listing.problems))
         self.rejected: dict[tuple[str, str], set[str]] = {}  # by device and source
         self.peaks: dict[str, tuple[float, float]] = {}
         self._searchers: dict[str, Neighbours] = {}
-        for layer, all_of_them in zip(layers, held, strict=True):
-            decisions = sorted(all_of_them, key=lambda each: each.taken, reverse=True)
-            for decision in sorted(decisions, key=lambda each: each.build != build):
-                self.by_device.setdefault(decision.device, []).append(Neighbour(layer, decision))
-                if decision.notes:
-                    self._take_notes(decision)
+        self._read = functools.lru_cache(_MOST_READ)(self._neighbours_at)
+        for listing in listings:
+            for decision in listing.noted:
+                self._take_notes(decision)
 
     def _take_notes(self, decision: StoredDecision) -> None:
         if rejected := decision.rejected:
@@ -50,10 +52,23 @@ class _Index:
     def closest(self, device: str, problem: Problem) -> Iterator[Neighbour]:
         from tunewell.selector.nearest import Neighbours
 
-        neighbours = self.by_device[device]
         if device not in self._searchers:
-            self._searchers[device] = Neighbours([each.decision.problem for each in neighbours])
-        return (neighbours[position] for position in self._searchers[device].closest(problem))
+            problems = (listing.problems.get(device, ()) for listing in self.listings)
+            self._searchers[device] = Neighbours(list(itertools.chain.from_iterable(problems)))
+        for position in self._searchers[device].closest(problem):
+            yield from self._read(device, position)
+
+    def _neighbours_at(self, device: str, position: int) -> list[Neighbour]:
+        """`position` counts the device's problems through all the layers."""
+        for layer, listing in zip(self._layers, self.listings, strict=True):
+            if position >= len(problems := listing.problems.get(device, ())):
+                position -= len(problems)
+            elif listing.decisions is not None:
+                return [Neighbour(layer, listing.decisions[device][position])]
+            else:
+                found = layer.decisions(self._kernel, device, problems[position])
+                return [Neighbour(layer, each) for each in preferred_first(found, self._build)]
+        raise IndexError(position)
 
 
 _indexes: dict[object, _Index] = {}
@@ -72,11 +87,11 @@ class Neighbourhood:
     ) -> None:
         self._kernel, self._device, self._build, self._peaks = kernel, device, build, peaks
         name = kernel, build, *(layer.path for layer in catalog.layers)
-        held = [layer.all_decisions(kernel) for layer in catalog.layers]
-        if (index := _indexes.get(name)) is None or not all(map(operator.is_, held, index.held)):
+        listings = [layer.listing(kernel, build) for layer in catalog.layers]
+        if (index := _indexes.get(name)) is None or not all(map(operator.is_, listings, index.listings)):
             if len(_indexes) >= _MOST_INDEXES:
                 _indexes.clear()
-            index = _indexes[name] = _Index(catalog.layers, held, build)
+            index = _indexes[name] = _Index(catalog.layers, listings, kernel, build)
         self._index = index
         # A config that was wrong for another size is not trusted with a size that nobody has checked.
         self.rejected = index.rejected.get((device, build.source), set())
@@ -88,7 +103,7 @@ class Neighbourhood:
 
     def by_device(self, problem: Problem) -> Iterator[Iterator[Neighbour]]:
         """For each device, from this one to the least like it, its decisions from the closest problem on."""
-        devices = list(self._index.by_device)
+        devices = list(self._index.devices)
         if devices != [self._device] and devices:
             from tunewell.selector.nearest import devices_by_closeness
 

@@ -79,12 +79,11 @@ def columns_of(records: Sequence[Mapping[str, Any]]) -> dict[str, Column]:
         members, places = [records[row] for row in rows], np.array(rows)
         for name, folded in zip(names, _folded(names), strict=True):
             distinct, which = _distinct([member[name] for member in members])
-            split = [dict(_split(folded, value, 0)) for value in distinct]
-            for field in set().union(*split):
+            for field, values in _split_all(folded, distinct).items():
                 if field not in known:
                     known[field], codes[field] = {None: 0}, np.zeros(len(records), np.intp)
                 seen = known[field]
-                found = [seen.setdefault(fields.get(field), len(seen)) for fields in split]
+                found = [seen.setdefault(value, len(seen)) for value in values]
                 codes[field][places] = np.array(found)[which]
     return {field: Column(list(known[field]), codes[field]) for field in sorted(known)}
 
@@ -116,6 +115,14 @@ def _distinct(values: list[Any]) -> tuple[list[Any], NDArray[np.intp]]:
     examples = dict(zip(keys, values, strict=True))
     places = {key: place for place, key in enumerate(examples)}
     return list(examples.values()), np.fromiter(map(places.__getitem__, keys), np.intp, len(keys))
+
+
+def _split_all(name: str, values: list[Any]) -> dict[str, list[Value | None]]:
+    """For each field that any of `values` has, what each has there."""
+    if set(map(type, values)) == {int} and max(map(abs, values)) < _LARGEST:  # The usual case, made quick.
+        return {name: list(map(float, values))}
+    split = [dict(_split(name, value, 0)) for value in values]
+    return {field: [fields.get(field) for fields in split] for field in set().union(*split)}
 
 
 def _split(name: str, value: Any, depth: int) -> Iterator[tuple[str, Value]]:

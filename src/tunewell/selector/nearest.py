@@ -65,7 +65,8 @@ class _Field:
             distances = np.full(len(self._scaled), _OTHER_CATEGORY)
             distances[self._categories.get(wanted, 0)] = 0.0
         else:
-            distances = np.square(self._scaled - log_scale(np.array(wanted)))
+            distances = self._scaled - log_scale(np.array(wanted))
+            distances *= distances
             distances[self._category_codes] = _OTHER_CATEGORY
         distances[0] = 0.0 if wanted is None else _MISSING
         return distances

@@ -42,6 +42,7 @@ MEASURED = "measured-"
 SET_ASIDE = "damaged"
 SUFFIX = ".jsonl"
 
+_MARKER_BYTES = seal(MARKER, VERSION, b"")
 _FORMATS = {DECISION: "tunewell-decision", MEASURED: "tunewell-measurements"}
 # What a network mount, or another process's clean-up, can cause for a moment.
 _PASSING = (errno.ENOENT, errno.ESTALE, errno.EBUSY)
@@ -169,7 +170,8 @@ class FolderStore(Store):
         """Whether the marker file is there and sound. Raises `NewerFormat` for a later release's store."""
         path = f"{self.path}/{MARKER}"
         try:
-            unseal(MARKER, VERSION, _read(path), path)
+            if (data := _read(path)) != _MARKER_BYTES:
+                unseal(MARKER, VERSION, data, path)
         except NewerFormat:
             raise
         except FormatError as fault:
@@ -197,7 +199,7 @@ class FolderStore(Store):
 
 
 def write_marker(root: Path) -> None:
-    _write(f"{root}/{MARKER}", seal(MARKER, VERSION, b""), replace=True)
+    _write(f"{root}/{MARKER}", _MARKER_BYTES, replace=True)
 
 
 def folder_of(root: Path, record: Record) -> str:

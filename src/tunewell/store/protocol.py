@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tunewell.core.records import Measurement, Problem, StoredDecision
+from tunewell.core.records import Build, Measurement, Problem, StoredDecision
 from tunewell.store.codec import AnyRecord, Keep, Record
+
+if TYPE_CHECKING:
+    from tunewell.store.listing import Listing
 
 
 class Database(ABC):
@@ -39,6 +43,17 @@ class Database(ABC):
         self, kernel: str | None = None, device: str | None = None, problem: Problem | None = None
     ) -> Iterator[Measurement]:
         return self.select(Measurement, kernel, device, problem)
+
+    def lacks(self, problem: Problem) -> bool:
+        """Whether one quick look shows that no record is about this problem."""
+        return False
+
+    def skim(self, kernels: Sequence[str], build: Build) -> Listing | None:
+        """The problems that are decided, if listing them is far quicker than reading the decisions.
+
+        It is not verified, so it may only say which decisions to read, and which configs to avoid.
+        """
+        return None
 
     def records(self) -> Iterator[Record]:
         return itertools.chain(self.measurements(), self.decisions())

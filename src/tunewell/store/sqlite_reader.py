@@ -7,12 +7,12 @@ import errno
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
-from tunewell.core.records import Measurement, Problem
+from tunewell.core.records import Build, Measurement, Problem
 from tunewell.store.codec import AnyRecord
 from tunewell.store.guard import file_guard
 from tunewell.store.protocol import Database
@@ -25,7 +25,11 @@ from tunewell.store.sqlite_file import (
     read_header,
     structural_faults,
 )
+from tunewell.store.sqlite_tables import problem_digest
 from tunewell.store.whole_file import signature_of
+
+if TYPE_CHECKING:
+    from tunewell.store.listing import Listing
 
 Result = TypeVar("Result")
 
@@ -38,6 +42,20 @@ class SqliteDatabase(Database):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._copy: PrivateCopy | None = None
+
+    def lacks(self, problem: Problem) -> bool:
+        sql, key = "SELECT id FROM problems WHERE digest = ?", [problem_digest(problem)]
+        with self._reading() as transactions:
+            return not transactions.run(lambda connection: connection.execute(sql, key).fetchall())
+
+    def skim(self, kernels: Sequence[str], build: Build) -> Listing:
+        from tunewell.store.sqlite_listing import skim
+
+        with self._reading() as transactions:
+            try:
+                return transactions.run(lambda connection: skim(connection, kernels, build))
+            except (ValueError, TypeError, RecursionError) as cause:
+                raise FormatError(f"{self.path}: a row is damaged ({cause}). Restore the file.") from None
 
     def faults(self) -> list[FormatError]:
         """Damage that reading the records would not show, as in an index."""
