@@ -1,4 +1,13 @@
-"""What a trained model holds, and its safetensors file: weights, and metadata that describes them."""
+"""What a trained model holds, and its safetensors file: weights, and metadata that describes them.
+
+The metadata has `format`, `version`, a `checksum` of `model` and the tensors' bytes, and `model`. That is
+JSON with the `kernel`, the `features` and dropped `constants` of the `problem` and the `candidate`, the
+numbers seen for each of the `parameters`, and the `devices` with their scores and ranges.
+
+The tensors `problem.N.weight` and `.bias`, and the same for `candidate`, are layer N of each tower, with the
+ensemble's members along the first axis. `padding` has a weight for each size and tile, and `memory.*` holds
+a small model's remembered problems and configs.
+"""
 
 from __future__ import annotations
 
