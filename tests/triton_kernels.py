@@ -1,5 +1,6 @@
 """Real Triton kernels, undecorated by any autotuner, and a timer whose answers the test decides."""
 
+import functools
 import os
 
 import torch
@@ -51,12 +52,16 @@ def use_driver(monkeypatch, driver):
     monkeypatch.setattr(drivers, "_active" if "_active" in vars(drivers) else "active", driver)
 
 
+_interpreted = functools.cache(InterpretedFunction)
+
+
 def interpret(function, args, grid):
     """Runs a kernel on the CPU. Triton 3.4 would leave its language patched, and unfit for the compiler."""
-    patched = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    patched = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base, triton.JITFunction
     saved = [dict(vars(each)) for each in patched]
     try:
-        InterpretedFunction(function).run(*args, grid=grid, warmup=False)
+        triton.JITFunction.__call__ = lambda callee, *args, **kwargs: _interpreted(callee.fn)(*args, **kwargs)
+        _interpreted(function).run(*args, grid=grid, warmup=False)
     finally:
         for owner, before in zip(patched, saved, strict=True):
             for name, value in list(vars(owner).items()):

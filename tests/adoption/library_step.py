@@ -7,7 +7,7 @@ Given $SAME_AS, the path of such a file, it launches the same configs by Triton'
 import os
 import sys
 
-import interpreter_gaps  # noqa: F401
+import stand_ins  # noqa: F401
 import torch
 import triton
 from fla.modules.norm import l2norm

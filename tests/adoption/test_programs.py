@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -16,10 +17,10 @@ STEP = HERE / "library_step.py"
 RULES = """
 [kernels."fla.*"]
 bucket = { T = "pow2" }
-budget = 3
+budget = 2
 
 [kernels."liger_kernel.ops.rms_norm.*"]
-space = { num_warps = [2, 8] }
+space = { num_warps = [8] }
 """
 GATHER = """
 import os, torch, triton, triton.language as tl
@@ -67,10 +68,10 @@ with tw.options(reproducible=False):
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch, tmp_path_factory):
+def _environment(monkeypatch):
     if "ADOPTION_DEVICE" not in os.environ:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    paths = [os.environ["PYTHONPATH"], HERE, *LIBRARIES.values()]
+    paths = [os.environ["PYTHONPATH"], HERE, HERE.parent, *LIBRARIES.values()]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
 
 
@@ -86,42 +87,43 @@ def are_equal(one, other):
     return all(map(torch.equal, *results)) and len(results[0]) == len(results[1]) > 0
 
 
-@pytest.mark.needs("fla", "liger_kernel")
-def test_real_libraries_are_tuned_and_bundled_and_then_serve_other_lengths(project, tmp_path):
-    project.write("rules.toml", RULES)
-    said = run(project, STEP, "tuned.pt", 20, flags=["--rules", "rules.toml"], TUNEWELL_STORE="first.db")
-    assert "tunewell: 6 kernels adopted, in 1 process" in said and "6 searches, 18 trials" in said
-    assert "gain over the first config" in said and "not adopted" not in said
+def served_from_a_bundle(project, tmp_path, **settings):
+    """Merges first.db and bundles it. Then serves other lengths from another folder, with empty caches."""
     assert project.tunewell("merge", "first.db", "-o", "all.json").status == 0
-    assert project.tunewell("bundle", "all.json", "-o", "model.zip").status == 0
-
-    server = {"TUNEWELL_HOME": tmp_path / "server", "TUNEWELL_DATABASES": "model.zip"}
-    said = run(project, STEP, "served.pt", 1, 7, 16, flags=["--mode=strict", "--rules=rules.toml"], **server)
+    bundled = project.tunewell("bundle", "all.json", "-o", "model.zip", **settings)
+    assert bundled.status == 0 and "warning" not in bundled.err
+    server = {
+        "TUNEWELL_DATABASES": shutil.move(project.folder / "model.zip", tmp_path),
+        "TUNEWELL_HOME": tmp_path / "server",
+        "TRITON_CACHE_DIR": tmp_path / "empty",
+    }
+    said = run(project, STEP, "served.pt", 1, 7, 16, flags=["--mode", "strict"], **settings | server)
     assert "6 kernels adopted" in said and "0 searches, 0 trials" in said and "missed" not in said
-    if "ADOPTION_DEVICE" in os.environ:
-        assert " 0 compiles" in run(
-            project,
-            STEP,
-            "again.pt",
-            33,
-            flags=["--mode=strict", "--rules=rules.toml"],
-            TRITON_CACHE_DIR=tmp_path / "empty",
-            **server,
-        )
+    assert " 0 compiles" in said and not list(server["TRITON_CACHE_DIR"].rglob("*.ttir"))
 
+
+@pytest.mark.needs("fla", "liger_kernel")
+def test_real_libraries_have_their_misses_tuned_and_then_give_tritons_own_bits(project, tmp_path):
+    rules = {"TUNEWELL_RULES": project.write("rules.toml", RULES)}
+    said = run(project, STEP, "guessed.pt", 5, flags=["--mode", "serve"], **rules)
+    assert "0 trials" in said and "missed: 6 problems of fla." in said
+    words = ["--misses", project.home, *(f"--module={each}" for each in ("stand_ins", "fla", "liger_kernel"))]
+    tuned = project.tunewell("tune", *words, "--json", TUNEWELL_STORE="first.db", **rules)
+    assert tuned.status == 0 and [each["origin"] for each in tuned.json] == ["tuned"] * 6, tuned.err
+    served_from_a_bundle(project, tmp_path, **rules)
     stock = project._start([STEP, "stock.pt", 1, 7, 16], {"SAME_AS": "served.pt"})
     assert finish(stock).status == 0 and are_equal(project.folder / "served.pt", project.folder / "stock.pt")
 
 
 @pytest.mark.needs("fla", "liger_kernel")
-def test_the_misses_of_real_libraries_are_tuned_without_the_program(project):
-    rules = {"TUNEWELL_RULES": project.write("rules.toml", RULES)}
-    said = run(project, STEP, "out.pt", 5, flags=["--mode", "serve"], **rules)
-    assert "0 trials" in said and "missed: 6 problems of fla." in said
-    modules = [f"--module={name}" for name in ("interpreter_gaps", "fla", "liger_kernel")]
-    tuned = project.tunewell("tune", "--misses", project.home, *modules, "--json", **rules)
-    assert tuned.status == 0 and [each["origin"] for each in tuned.json] == ["tuned"] * 6, tuned.err
-    assert "0 trials" in run(project, STEP, "out.pt", 5, flags=["--mode", "strict"], **rules)
+def test_real_libraries_are_tuned_in_a_run_and_then_served_with_no_compile(project, tmp_path):
+    """With Triton's real compiler, and where there is no GPU, over the stub driver."""
+    settings = {"TUNEWELL_RULES": project.write("rules.toml", RULES), "TRITON_INTERPRET": 0}
+    settings["TRITON_CACHE_DIR"] = tmp_path / "triton"
+    said = run(project, STEP, "tuned.pt", 5, TUNEWELL_STORE="first.db", **settings)
+    assert "tunewell: 6 kernels adopted, in 1 process" in said and "6 searches, 12 trials" in said
+    assert "gain over the first config" in said and "not adopted" not in said
+    served_from_a_bundle(project, tmp_path, **settings)
 
 
 def test_a_miss_that_cannot_be_made_up_names_the_command_that_tunes_it(project):

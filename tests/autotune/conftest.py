@@ -23,6 +23,7 @@ def adopt(monkeypatch):
         monkeypatch.setattr(kind, "__getitem__", kind.__getitem__)
     monkeypatch.setattr(Autotuner.run, "__code__", Autotuner.run.__code__)
     monkeypatch.setattr(Autotuner, "run", Autotuner.run)
+    monkeypatch.setattr(triton.compiler, "compile", triton.compiler.compile)
     for module in adoption, plain_kernels:
         monkeypatch.setattr(module, "_originals", {})
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])

@@ -134,7 +134,7 @@ def test_nothing_is_unpacked_and_a_stranger_in_the_zip_is_a_finding(bundled, tmp
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda members, manifest: manifest.update(version=2), "Upgrade tunewell"),
+        (lambda members, manifest: manifest.update(version=3), "Upgrade tunewell"),
         (lambda members, manifest: manifest.update(binaries=[{"variant": 1}]), "manifest.json"),
         (lambda members, manifest: members.pop("database.json"), "has no database.json"),
         (lambda members, manifest: members.update({"database.json": b"{}"}), "checksum"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tunewell.core.call import Call, Place
@@ -171,6 +171,17 @@ class Program(ABC):
     def is_at_hand(self, config: Config, call: Call, shelf: Shelf) -> bool:
         """Whether `variant` has a binary, or a compiler, to go by. It builds nothing."""
         return True
+
+    def is_compiled(self, config: Config, call: Call, shelf: Shelf) -> bool:
+        """Whether `variant` is known to need no compile, which makes this config cheaper to try."""
+        return False
+
+    def stock(self, configs: Iterable[Config], call: Call, shelf: Shelf, for_checks: bool) -> None:
+        """Leaves in home what a bundle needs of these configs, if `variant` does not do that itself.
+
+        `for_checks` is for configs that a server compares others with, whichever has won.
+        """
+        return
 
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         """Slow set-up that a search may do beside its first compiles."""

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from tunewell.catalog.bundle_triton import is_tritons, require_fields
 from tunewell.core.device import cpu_features
 from tunewell.core.errors import Error, FormatError, refuse_newer, warn_once
 from tunewell.core.records import Measurement, Problem, StoredDecision, canonical
@@ -25,7 +26,7 @@ from tunewell.store.protocol import Database
 from tunewell.store.whole_file import within_memory
 from tunewell.toolchain.binaries import Binary
 
-FORMAT, VERSION = "tunewell-bundle", 1
+FORMAT, VERSION = "tunewell-bundle", 2  # One with no binary of Triton's is still written as version 1.
 MANIFEST, DATABASE = "manifest.json", "database.json"
 _JSON_MEMBERS = (MANIFEST, DATABASE)
 LARGEST_MEMBER = 512 << 20
@@ -34,7 +35,7 @@ MOST_SELECTORS = 1000
 _MOST_VALUES_A_BYTE = 12
 _ALWAYS_ALLOWED_VALUES = 2_000_000
 
-_GPU_CODE, _SELECTOR = ".bin", ".safetensors"
+_GPU_CODE, _TRITON_CODE, _SELECTOR = ".bin", ".triton", ".safetensors"
 _REMEDY = "Copy the bundle again, or make it again with `tunewell bundle`."
 
 
@@ -66,13 +67,15 @@ class Bundle(Database):
         runnable = [about for about in self._binaries.get(variant, ()) if features.issuperset(about["needs"])]
         for about in sorted(runnable, key=lambda about: -len(about["needs"])):
             try:
-                return self._binary(about)
+                return _binary(self.member(about["member"]), about)
             except FormatError as error:
                 warn_once(("unusable", str(self.path)), str(error))
         return None
 
     def binaries(self) -> Iterator[Binary]:
-        return (self._binary(about) for each in self._binaries.values() for about in each)
+        with self._archive() as archive:
+            for about in itertools.chain.from_iterable(self._binaries.values()):
+                yield _binary(self._checked(archive, about["member"]), about)
 
     def lacking_features(self) -> list[str]:
         """The CPU features that some of its binaries need and this CPU lacks."""
@@ -98,11 +101,6 @@ class Bundle(Database):
             raise FormatError(f"{self.path}: {name} does not match its checksum. {_REMEDY}")
         return data
 
-    def _binary(self, about: Mapping[str, Any]) -> Binary:
-        return Binary(
-            self.member(about["member"]), {name: each for name, each in about.items() if name != "member"}
-        )
-
     def _manifest(self) -> dict[str, Any]:
         with self._archive() as archive:
             size = sum(each.file_size for each in archive.infolist())
@@ -122,6 +120,8 @@ class Bundle(Database):
             for about in manifest["binaries"]:
                 if about["member"].endswith(_GPU_CODE):
                     texts += [about["entry"], *about["symbols"].values()]
+                if "triton" in about:
+                    require_fields(about)
             if len(manifest["selectors"]) > MOST_SELECTORS:
                 raise ValueError(f"it is over the limit of {MOST_SELECTORS} selectors")
             if not all(type(text) is str for text in texts):
@@ -163,6 +163,16 @@ class Bundle(Database):
             raise FormatError(f"{self.path}: {subject} {excess}. {_REMEDY}")
 
 
+def _binary(image: bytes, about: Mapping[str, Any]) -> Binary:
+    return Binary(image, {name: each for name, each in about.items() if name != "member"})
+
+
+def _suffix(binary: Binary) -> str:
+    if is_tritons(binary):
+        return _TRITON_CODE
+    return _GPU_CODE if "entry" in binary.about else ".so"  # Only a GPU's code names its entry.
+
+
 def _expansion(size: int, packed: int) -> str:
     is_over = size > max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed)
     return f"expands over {MOST_EXPANSION} times, which is the limit" if is_over else ""
@@ -198,8 +208,7 @@ def pack(
     members = {DATABASE: encode_database(decisions, measurements)}
     listed = {}
     for binary in binaries:
-        suffix = _GPU_CODE if "entry" in binary.about else ".so"  # Only a GPU's code names its entry.
-        name = f"binaries/{hashlib.sha256(binary.image).hexdigest()[:32]}{suffix}"
+        name = f"binaries/{hashlib.sha256(binary.image).hexdigest()[:32]}{_suffix(binary)}"
         members[name] = binary.image
         about = {**binary.about, "member": name}
         listed[canonical(about)] = about
@@ -207,7 +216,7 @@ def pack(
     members |= models
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if any("triton" in about for about in listed.values()) else 1,
         "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in members.items()},
         "binaries": [listed[text] for text in sorted(listed)],
         "selectors": list(models),

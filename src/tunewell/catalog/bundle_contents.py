@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tunewell.catalog.bundle_triton import Wanted, is_tritons
 from tunewell.core.domain import SOLVER
 from tunewell.core.records import HARMFUL, Config, Measurement, StoredDecision, canonical
 from tunewell.toolchain.binaries import Binary
@@ -27,12 +29,14 @@ class _Name(NamedTuple):
 
 
 def choose(
-    decisions: Sequence[StoredDecision], measurements: Iterable[Measurement], at_hand: Iterable[Binary]
+    decisions: Sequence[StoredDecision], measurements: Iterable[Measurement], at_hand: Sequence[Binary]
 ) -> Contents:
     """The binaries of the winners and their alternatives, and the measurements that serving can use.
 
-    Of several binaries for one variant and build, the last of `at_hand` is taken.
+    Of several binaries for one variant and build, the last of `at_hand` is taken. Triton's have been chosen
+    already, by `bundle_triton`.
     """
+    tritons = list(filter(is_tritons, at_hand))
     wanted = [
         name
         for decision in decisions
@@ -42,7 +46,7 @@ def choose(
     # A binary serves all the configs that differ only in parameters which it ignores.
     served: dict[tuple[str, ...], dict[str, set[str]]] = {}
     found: dict[str, dict[str, Binary]] = {}
-    for binary in at_hand:
+    for binary in itertools.filterfalse(is_tritons, at_hand):
         about, ignored = binary.about, tuple(binary.about.get("ignores", ()))
         if ignored not in served:
             served[ignored] = {}
@@ -64,7 +68,9 @@ def choose(
     ]
     without = [each for each in decisions if not _has_winner(each, found)]
     binaries = {id(binary): binary for variants in found.values() for binary in variants.values()}
-    return Contents(useful, list(binaries.values()), without)
+    return Contents(
+        useful, [*binaries.values(), *tritons], without + Wanted(decisions).without_binary(tritons)
+    )
 
 
 def _has_winner(decision: StoredDecision, found: Mapping[str, Mapping[str, Binary]]) -> bool:

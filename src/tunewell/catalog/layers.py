@@ -269,7 +269,7 @@ class Catalog:
         return [bundle for layer in self.layers if layer is not self.store and (bundle := layer.bundle)]
 
     def shelf(self, shipped_first: bool = False) -> Shelf:
-        shelf = Shelf(self.home.binaries, self._shipped, shipped_first)
+        shelf = Shelf(self.home.binaries, self._shipped, shipped_first, mode=self.options.mode)
         timeout = self.options.timeout
         return shelf._replace(seconds=max(timeout, _LEAST_COMPILE_SECONDS)) if timeout else shelf
 

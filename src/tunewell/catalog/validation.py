@@ -66,5 +66,5 @@ def _without_binary(bundle: Bundle, kernel: str | None, device: str | None) -> l
     decisions, _ = by_kind(selected(bundle.decisions(), kernel, device))
     return [
         f"{each.kernel}({describe(each.problem)}) on {each.device} has no binary, so it needs a compiler."
-        for each in choose(decisions, (), bundle.binaries()).without_binary
+        for each in choose(decisions, (), list(bundle.binaries())).without_binary
     ]

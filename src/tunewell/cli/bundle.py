@@ -12,8 +12,10 @@ import typer
 
 from tunewell.backends.c.program import SUPPORT_FILES
 from tunewell.backends.native.program import support_binary
+from tunewell.catalog import bundle_triton
 from tunewell.catalog.bundle import Bundle, pack
 from tunewell.catalog.bundle_contents import choose
+from tunewell.catalog.bundle_triton import is_tritons
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import kind_of
 from tunewell.check.shipping import with_evidence
@@ -22,7 +24,7 @@ from tunewell.cli.inputs import MOST_LISTED, InputDatabases, counted_as
 from tunewell.core.errors import Error
 from tunewell.core.files import bundle_refusal, write_whole
 from tunewell.core.options import current_options
-from tunewell.core.records import describe, is_check
+from tunewell.core.records import StoredDecision, describe, is_check
 from tunewell.selector import model_file
 from tunewell.store.codec import by_kind
 from tunewell.toolchain.binaries import Binary, Shelf
@@ -48,7 +50,8 @@ def bundle(
 ) -> None:
     """Pack decisions, the winners' and defaults' binaries, and selectors into one file.
 
-    It serves with no compiler and no writable home. Binaries come from this home, and from --from.
+    It serves with no compiler and no writable home. Binaries come from this home, and from --from. Those
+    that a Triton kernel needs for other lengths are compiled now.
 
     \b
     Example:
@@ -58,10 +61,6 @@ def bundle(
     _require_replaceable(output)
     inputs = InputDatabases([path], kernel, device)
     decisions, measurements = by_kind(inputs.records(path))
-    if not decisions:
-        raise Error(
-            f"{path} has no decisions to bundle. Tune something first, or check --kernel and --device."
-        )
     for place in include or ():
         if kind_of(place) not in ("folder", "bundle"):
             raise Error(f"--from takes a home or a bundle, and {place} is neither. Check the path.")
@@ -71,12 +70,25 @@ def bundle(
         if refusal := bundle_refusal(source.path):  # The new bundle would vouch for its binaries.
             raise Error(refusal)
     homes = [Home(place) for place in places if kind_of(place) == "folder"]
-    at_hand = list(
-        itertools.chain(*(each.binaries() for each in bundles), *(each.binaries for each in homes))
-    )
+    held = {each.path: list(each.binaries()) for each in bundles}
+    held |= {each.path: list(each.binaries) for each in homes}
+    named = [held[place] for place in places[:-1] if place in held]
+    tritons = [
+        each
+        for each in bundle_triton.select(decisions, named, held.get(options.home, []))
+        if _is_asked_for(each, kernel, device, decisions)
+    ]
+    if not decisions and not tritons:
+        raise Error(
+            f"{path} has no decisions to bundle. Tune something first, or check --kernel and --device."
+        )
+    at_hand = list(itertools.filterfalse(is_tritons, itertools.chain(*held.values())))
     decisions = with_evidence(decisions, measurements)
-    contents = choose(decisions, (each for each in measurements if not is_check(each)), at_hand)
-    support = list(_support(at_hand, Home(options.home))) if contents.binaries else []
+    contents = choose(
+        decisions, (each for each in measurements if not is_check(each)), at_hand + _finished(tritons)
+    )
+    needs_support = not all(map(is_tritons, contents.binaries))
+    support = list(_support(at_hand, Home(options.home))) if needs_support else []
     selectors = list(
         dict.fromkeys(_selectors({each.kernel for each in decisions}, options.selectors, bundles, homes))
     )
@@ -97,11 +109,42 @@ def bundle(
             "a binary, call the kernel here with that database, or name the home or bundle of the machine "
             "that tuned it with --from."
         )
-    binaries = f"{len(contents.binaries):,} {'binary' if len(contents.binaries) == 1 else 'binaries'}"
+    binaries = _binaries(len({each.about["variant"] for each in contents.binaries}))
     say(
         f"Wrote {counted_as(len(decisions), 'decision')}, {binaries} and "
         f"{counted_as(len(selectors), 'selector')} to {output}."
     )
+
+
+def _binaries(count: int) -> str:
+    return f"{count:,} {'binary' if count == 1 else 'binaries'}"
+
+
+def _is_asked_for(
+    binary: Binary, kernel: str | None, device: str | None, decisions: list[StoredDecision]
+) -> bool:
+    """--kernel and --device also hold for the Triton kernels that have no decisions."""
+    devices = {device, *(each.device for each in decisions)} if device else ()
+    is_for_device = not device or any(bundle_triton.suits(binary.about["arch"], each) for each in devices)
+    return is_for_device and kernel in (None, binary.about["kernel"])
+
+
+def _finished(tritons: list[Binary]) -> list[Binary]:
+    if not tritons:
+        return []
+    finished = bundle_triton.finish(
+        tritons,
+        lambda count: tell(f"Compiling {_binaries(count)} that Triton kernels need for other lengths."),
+    )
+    if kernels := finished.other_triton:
+        tell(
+            f"warning: other lengths of {', '.join(kernels[:MOST_LISTED])} will compile where they are "
+            "served, since this machine lacks the Triton that tuned them, or its compile settings. Run "
+            "`tunewell bundle` where they were tuned, and name that bundle with --from."
+        )
+    for name, reason in itertools.islice(finished.failed.items(), MOST_LISTED):
+        tell(f"warning: {name} does not compile for some other lengths, which are left out. {reason}")
+    return finished.binaries
 
 
 def _require_replaceable(output: Path) -> None:

@@ -70,7 +70,7 @@ class TrackedBinaries(BinaryCache):
 
     def __init__(self, home: Home) -> None:
         super().__init__(home.path, home.wrote)
-        self._support: dict[str, Binary] = {}  # Those of no variant, such as the launcher.
+        self._support: dict[str, Binary] = {}  # Those of no variant, such as the launcher, and Triton's.
         self._variants: dict[str, Binary] | None = None  # They are noted only while `unsent` runs.
         self._sent: set[str] = set()
 
@@ -81,8 +81,11 @@ class TrackedBinaries(BinaryCache):
     def build_once(self, key: str, build: Callable[[], Binary], still_true: Callable[[], bool]) -> Binary:
         return self._note(key, super().build_once(key, build, still_true))
 
+    def put(self, key: str, binary: Binary) -> None:
+        super().put(key, self._note(key, binary))
+
     def _note(self, key: str, binary: Binary) -> Binary:
-        if "build" not in binary.about:
+        if "build" not in binary.about or "triton" in binary.about:
             self._support[key] = binary
         elif self._variants is not None:
             self._variants[key] = binary
@@ -90,11 +93,11 @@ class TrackedBinaries(BinaryCache):
 
     def unsent(self, configs: Configs, catalog: Catalog, decided: Offer) -> dict[str, Binary]:
         """Those that a bundle of this decision would hold, and that the client has not been sent yet."""
-        if not (decision := decided.decision) or not configs.declaration.compiled:
+        if not (decision := decided.decision):
             return {}
         self._variants = {}
         for config in decision.config, *(config for config, _ in decision.alternatives):
-            if (point := configs.domain.valid_point(config)) is not None:
+            if configs.declaration.compiled and (point := configs.domain.valid_point(config)) is not None:
                 with contextlib.suppress(BuildError):
                     configs.variant(configs.domain.config(point), catalog.shelf())
         noted, self._variants = self._variants | self._support, None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tunewell.backends.protocol import Variant
@@ -188,12 +188,30 @@ class Resolver(contextlib.ExitStack):
         for offer, point in rungs.valid(offers, self._configs, self._history, distrusted):
             variant = self._built(offer, point) if checker.may_pass(offer, point) else None
             if variant and (answer := checker.vet(offer, point, variant)):
+                self._stock(offer, point)
                 return answer
             if checker.is_stuck:
                 unproven.append(offer)
             if self._failed_builds() >= _MOST_FAILED_BUILDS or len(unproven) >= _MOST_PASSED_OVER:
                 break
         return self._unchecked(unproven) if unproven else None
+
+    def _stock(self, offer: Offer, point: Point) -> None:
+        """A bundle of a decision needs its configs, and those that a server checks them against."""
+        if offer.is_guess or offer.decision is None:
+            return
+        configs, shelf, decision = self._configs, self._catalog.shelf(), offer.decision
+
+        def others() -> Iterator[Point]:
+            points = (configs.domain.valid_point(config) for config, _ in decision.alternatives)
+            yield from (each for each in points if each is not None and each != configs.default)
+
+        def baselines() -> Iterator[Point]:
+            yield configs.default
+            yield from itertools.islice(rungs.baselines(configs, self._history), 1)
+
+        configs.stock(baselines(), shelf, for_checks=True)
+        configs.stock(itertools.chain([point] if point != configs.default else [], others()), shelf)
 
     def _unchecked(self, others: Iterable[Offer] = ()) -> Answer | None:
         """For a call that allows no check: the default, unless that does not build or is wrong."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -158,6 +158,15 @@ class Configs:
         """Whether there is a binary for it, or a compiler."""
         solver, own = self.declaration.split(config)
         return solver.program.is_at_hand(own, self.calls[solver], shelf)
+
+    def is_compiled(self, config: Config, shelf: Shelf) -> bool:
+        solver, own = self.declaration.split(config)
+        return solver.program.is_compiled(own, self.calls[solver], shelf)
+
+    def stock(self, points: Iterable[Point], shelf: Shelf, for_checks: bool = False) -> None:
+        """Prepares these configs for a later bundle. Only a backend that needs that reads `points`."""
+        if not self.declaration.has_rivals:
+            self.program.stock(map(self.domain.config, points), self.call, shelf, for_checks)
 
     def runnable(self, config: Config, catalog: Catalog, shipped_first: bool = False) -> Variant:
         """Loaded, and kept for later calls. Raises `BuildError` or `NoCompiler`."""

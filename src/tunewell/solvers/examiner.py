@@ -262,8 +262,9 @@ class Examiner(contextlib.ExitStack):
     def extremes(self) -> Iterator[Candidate]:
         domain = self.configs.domain
         points = domain.listing(_MOST_PEERS) or domain.sample(_MOST_PEERS, random.Random(0))
+        points = sorted(points, key=lambda point: math.prod(own_tiles(domain.config(point))))
+        self.configs.stock([points[0], points[-1]], self._shelf, for_checks=True)  # A server asks these two.
         usable = [each for each in points if self.status(each) not in STATUSES]
-        usable.sort(key=lambda point: math.prod(own_tiles(domain.config(point))))
         return self._built(list(dict.fromkeys(usable[:1] + usable[-1:])))
 
     def _built(self, points: Sequence[Point]) -> Iterator[Candidate]:

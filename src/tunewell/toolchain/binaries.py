@@ -46,6 +46,15 @@ class BinaryCache:
             "to another folder."
         )
 
+    def is_writable(self) -> bool:
+        nearest = next(filter(os.path.exists, (self.folder, *self.folder.absolute().parents)))
+        return os.access(nearest, os.W_OK) and not self._is_refused()
+
+    def put(self, key: str, binary: Binary) -> None:
+        """For what another tool has built. Nothing is lost if it cannot be kept, so that gives no warning."""
+        if self.is_writable():
+            self._put(key, binary)
+
     def _is_refused(self) -> bool:
         if refusal := self.refusal():
             warn_once(("exposed", self._home), refusal)
@@ -152,3 +161,4 @@ class Shelf(NamedTuple):
     shipped: Callable[[str], Binary | None] = lambda variant: None  # From a bundle, if it can run here.
     shipped_first: bool = False  # The decision came with its binary, so no compiler is asked.
     seconds: float = 600.0  # For one compile.
+    mode: str = "tune"  # It says whether a compile is unwelcome, and whether a call may be made to wait.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
 import types
@@ -83,6 +84,11 @@ def kernel_digest(kernel: Any, digest_of: Callable[[object], str]) -> str:
     return _Digester(digest_of).of(kernel)
 
 
+def binary_digest(value: Any, digest_of: Callable[[object], str]) -> str:
+    """As `kernel_digest`, but with every detail that can change a binary, such as the fields of a layout."""
+    return _ExactDigester(digest_of).of(value)
+
+
 class _Digester:
     def __init__(self, digest_of: Callable[[object], str]) -> None:
         self._digest_of = digest_of
@@ -144,6 +150,29 @@ class _Digester:
                 if name not in ("kind", "type_comment") and (field or name == "value"):
                     yield name
                     yield from self._node(field, body)
+
+
+class _ExactDigester(_Digester):
+    """Stored decisions are found by the plain digest, so that one cannot be made finer."""
+
+    def _parts(self, value: Any) -> Iterator[str]:
+        yield from super()._parts(value)
+        if is_jitted(value):
+            # A function may read a global constant, and then assign to the same name.
+            code = value.fn.__code__
+            shadowed = map(value.fn.__globals__.get, code.co_varnames[code.co_argcount :])
+            yield from (self.of(each) for each in shadowed if type(each).__name__ == "constexpr")
+        elif isinstance(value, type):  # Triton's aggregates list their methods.
+            yield self.of(list(getattr(value, "hash_attrs", ())))
+            yield _text_of(vars(value).get("__annotations__"))
+        elif isinstance(value, tuple):
+            yield repr(getattr(value, "_fields", ()))
+        elif not isinstance(value, list | types.ModuleType) and type(value).__name__ != "constexpr":
+            yield _text_of(value)
+
+
+def _text_of(value: object) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
 def _is_known_by_name(value: object) -> bool:

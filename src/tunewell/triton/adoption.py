@@ -22,12 +22,15 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.protocol import Watch
+from tunewell.backends.triton.compiler import Owner, attach, attach_to_all, compiler_of
+from tunewell.catalog.layers import Catalog
 from tunewell.core.options import after_configure, after_rules, current_options
 from tunewell.core.pytorch import untraced
 from tunewell.startup.children import pass_on
 from tunewell.toolchain.triton_code import is_jitted
 from tunewell.triton import plain_kernels
 from tunewell.triton.guest import Guest, Unadoptable, say_left
+from tunewell.triton.loaded_kernels import name_of
 from tunewell.triton.pins import stock_key
 from tunewell.triton.view import is_tritons
 from tunewell.triton.warm_code import Fire, Guard
@@ -59,10 +62,24 @@ def adopt() -> None:
         _originals["__getitem__"] = Autotuner.__getitem__
         Autotuner.__getitem__ = _getitem
         _replace_run()
+        _watch_compiles()
         after_rules.append(plain_kernels.watch_if_ruled)
         after_configure.append(plain_kernels.forget)
     pass_on()
     plain_kernels.watch_if_ruled()
+
+
+def _watch_compiles() -> None:
+    """So that plain kernels too are served from bundles, and their compiles are counted."""
+    attach_to_all(_owner_of)
+    for each in gc.get_referrers(triton.JITFunction):
+        # One that has been launched already holds Triton's own compiler.
+        if type(each) is triton.JITFunction and "compile" in vars(each) and not compiler_of(each):
+            attach(each, _owner_of(each))
+
+
+def _owner_of(jitted: Any) -> Owner:
+    return Owner(name_of(jitted), lambda: Catalog(current_options(), (), ()).shelf())
 
 
 def _replace_run() -> None:

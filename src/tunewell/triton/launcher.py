@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import triton
 
 from tunewell.backends.protocol import MOST_ENTRIES, Watch
+from tunewell.backends.triton.compiler import Owner, attach
 from tunewell.backends.triton.configs import Configs
-from tunewell.backends.triton.program import Triton, launch_of, require_no_conflict
+from tunewell.backends.triton.program import Triton, jitted_in, launch_of, require_no_conflict
 from tunewell.backends.warm_keys import WarmKeys
 from tunewell.core.arrays import arrays_in, is_stateless
 from tunewell.core.options import options
@@ -174,6 +175,7 @@ class Launcher(Tunable):
     def _entry(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         """For a launch that the warm path does not know. It is remembered, as far as its evidence goes."""
         require_memory_in(self._named(args, kwargs))
+        attach(jitted_in(self._tuner.fn), self._as_owner())
         name = stock_key(self._tuner, args, kwargs)
         config, answer = self._config_for(name, args, {**kwargs, "grid": grid, "warmup": False})
         require_no_conflict(self.name, config.all_kwargs(), kwargs)
@@ -203,6 +205,11 @@ class Launcher(Tunable):
             )
             self._offer(launches)
         return entry
+
+    def _as_owner(self) -> Owner:
+        declaration = self._declaration
+        shelf, key = lambda: declaration.catalog().shelf(), declaration.keying.names
+        return Owner(self.name, shelf, lambda: declaration.build, key)
 
     def _guard(self, name: Hashable, config: Any) -> Guard | None:
         """What a warm launch must look at, where the tuner does not tell of its changes."""

@@ -1,51 +1,8 @@
-"""A stub of Triton's driver, which interprets each launch."""
-
-import types
-
 import pytest
-from stub_gpu import H100, MI300, Interface
-from triton.backends.compiler import GPUTarget
-from triton_kernels import interpret, use_driver
-
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
-
-
-class Driver:
-    def __init__(self, target, *cards):
-        self.target, self.gpu, self.launches = target, Interface(*cards), []
-        self.cost = lambda named: 0.01 + abs(named["BLOCK"] - 64) / 1000
-        self.is_run = True
-        self.utils = types.SimpleNamespace(
-            get_device_properties=lambda index: {"max_shared_mem": 16384},
-            load_binary=lambda *binary: (None, 1, 32, 0, 1024),
-        )
-
-    def launcher_cls(self, source, metadata):
-        function = source.fn
-
-        def launch(*given):
-            args = given[-len(function.arg_names) :]
-            self.launches.append(named := dict(zip(function.arg_names, args, strict=True)))
-            self.gpu.enqueue(self.cost(named))
-            if self.is_run:
-                interpret(function.fn, args, given[:3])
-
-        return launch
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return self.gpu.index
-
-    def get_current_stream(self, index):
-        return 0
-
-    def get_device_interface(self):
-        return self.gpu
-
-    def get_active_torch_device(self):
-        return self.gpu.place()
+from stub_driver import TARGETS, Driver
+from stub_gpu import H100, MI300
+from triton.compiler.compiler import max_shared_mem
+from triton_kernels import use_driver
 
 
 @pytest.fixture
@@ -53,6 +10,19 @@ def driver(monkeypatch):
     def install(target="sm_90", *cards):
         made = Driver(TARGETS[target], *(cards or [H100 if target == "sm_90" else MI300]))
         use_driver(monkeypatch, made)
+        max_shared_mem.cache_clear()  # Triton remembers an earlier driver's.
         return made
 
     return install
+
+
+@pytest.fixture
+def fresh_cache(monkeypatch, tmp_path_factory):
+    """Triton's own cache is empty, and is so again after each call of this."""
+
+    def empty():
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path_factory.mktemp("triton")))
+        return folder
+
+    empty()
+    return empty

@@ -236,11 +236,6 @@ def searched(home):
     return {each.config["BLOCK"]: each.status for each in open_database(home).measurements()}
 
 
-@pytest.fixture
-def fresh_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-
-
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="its parser is safe in threads")
 def test_threads_parse_in_turn_and_outlast_a_stranger_s_parse(driver, home, fresh_cache, monkeypatch):
     parse, inside, crowds = ast.parse, [], []

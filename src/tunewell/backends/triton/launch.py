@@ -7,24 +7,25 @@ import copy
 import functools
 import math
 import numbers
-import os
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
+from triton.compiler.compiler import max_shared_mem
 from triton.compiler.errors import CompilationError
-from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunewell.backends.accelerator import Accelerator
 from tunewell.backends.protocol import Variant
+from tunewell.backends.triton.compiler import Compiler
 from tunewell.backends.triton.configs import Configs
+from tunewell.backends.triton.stock import Warmup
 from tunewell.core.arrays import base_tensor, is_tensor
 from tunewell.core.call import Call, Launching, TrialRun
 from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import canonical, plain
-from tunewell.core.state import count
+from tunewell.toolchain.binaries import Shelf
 from tunewell.toolchain.triton_faults import is_passing, with_one_retry
 
 _QUANTILES = (0.5, 0.2, 0.8)
@@ -98,22 +99,26 @@ class Launch(Launching):
         # The interpreter meets a `static_assert` only when it runs.
         return "compile_error" if isinstance(error, CompilationError | PTXASError) else "launch_error"
 
-    def variant(self, config: Any, call: Call) -> TritonVariant:
-        if (gpu := self.accelerator) is None:
+    def variant(self, config: Any, call: Call, compiler: Compiler | None, shelf: Shelf) -> TritonVariant:
+        if (gpu := self.accelerator) is None or compiler is None:
             return TritonVariant(self._kernel, config, None)
-        started = time.time()
         try:
-            with gpu.interface.device(gpu.place.index):  # Another thread starts on the first GPU.
-                args, kwargs = self._as_hooked(config, call)
-                keywords = {**kwargs, **self.keywords, **config.all_kwargs(), "warmup": True}
-                binary = with_one_retry(lambda: self._kernel.run(*args, **keywords))
+            with self.warming(config, call) as warmup:
+                limit = max_shared_mem(triton.runtime.driver.active.get_current_device())
+                binary = with_one_retry(lambda: compiler.build(warmup, shelf, limit))
+        except OutOfResources as error:
+            return TritonVariant(self._kernel, config, None, misfit=_reason(error))
         except Exception as error:
             raise (Starved if is_passing(error) else BuildError)(_reason(error)) from error
-        with contextlib.suppress(OSError, AttributeError):  # Otherwise it came from Triton's own cache.
-            files = get_cache_manager(binary.hash).get_group(f"{binary.src.name[:150]}.json")
-            if max(map(os.path.getmtime, files.values())) >= started - 0.01:
-                count("compiles")
         return TritonVariant(self._kernel, config, binary, gpu)
+
+    @contextlib.contextmanager
+    def warming(self, config: Any, call: Call) -> Iterator[Warmup]:
+        """This launch with a config, as one that only compiles. In the block its GPU is the current one."""
+        gpu = self.accelerator
+        with gpu.interface.device(gpu.place.index):  # Another thread starts on the first GPU.
+            args, kwargs = self._as_hooked(config, call)
+            yield Warmup(self._kernel, tuple(args), {**kwargs, **self.keywords, **config.all_kwargs()})
 
     def _as_hooked(self, config: Any, call: Call) -> tuple[list[Any], dict[str, Any]]:
         """A config's hook may set a descriptor's block shape, which the binary is made for."""
@@ -140,13 +145,21 @@ class Launch(Launching):
 
 
 class TritonVariant(Variant):
-    """Triton keeps the binaries, and picks one for the arguments at each launch."""
+    """Triton keeps the binaries, and picks one for the arguments at each launch.
 
-    def __init__(self, kernel: Any, config: Any, binary: Any, gpu: Accelerator | None = None) -> None:
+    `misfit` says why the GPU could not load it, where that was found without a binary.
+    """
+
+    def __init__(
+        self, kernel: Any, config: Any, binary: Any, gpu: Accelerator | None = None, misfit: str = ""
+    ) -> None:
+        self._misfit = misfit
         self._kernel, self.config, self._binary, self._gpu = kernel, config, binary, gpu
         self.identity = id(config)
 
     def launcher(self) -> Callable[..., Any]:
+        if self._misfit:
+            raise BuildError(self._misfit)
         if self._gpu and self._binary is not None:  # A `jit_cache_hook` can keep Triton from compiling.
             try:
                 with self._gpu.loading():

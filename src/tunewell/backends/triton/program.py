@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import sys
@@ -15,6 +16,7 @@ from tunewell.backends.accelerator import Accelerator, HostWithTorch, accelerato
 from tunewell.backends.protocol import Program, Sensitivity, Source
 from tunewell.backends.python import CallerProgram
 from tunewell.backends.triton.accesses import accesses_of
+from tunewell.backends.triton.compiler import compiler_of
 from tunewell.backends.triton.configs import Configs, unwrapped
 from tunewell.backends.triton.launch import (
     Hooks,
@@ -24,11 +26,12 @@ from tunewell.backends.triton.launch import (
     recorded_launch,
     replayed,
 )
+from tunewell.backends.triton.stock import Label
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
 from tunewell.core.call import Call, Place
 from tunewell.core.domain import Outline, Parameter
 from tunewell.core.errors import ArgumentError
-from tunewell.core.records import Build, Config, digest
+from tunewell.core.records import Build, Config, digest, plain
 from tunewell.toolchain.python_code import portable_digest
 from tunewell.toolchain.triton_code import is_jitted, kernel_digest
 
@@ -82,7 +85,7 @@ class TritonProgram(CallerProgram):
         key: Collection[str],
     ) -> None:
         self._name, self._tuner, self._configs, self._kernel = name, tuner, configs, tuner.fn
-        self._jitted = jitted_in(tuner.fn)
+        self._jitted, self._key = jitted_in(tuner.fn), key
         self._accesses = accesses_of(self._jitted)
         self._written = self._accesses.written if outputs is None else frozenset(outputs)
         self._parameters = inspect.signature(self._jitted.fn).parameters
@@ -202,7 +205,26 @@ class TritonProgram(CallerProgram):
 
     def variant(self, config: Config, call: Call, shelf: Shelf) -> TritonVariant:
         launch = launch_of(call)
-        return launch.variant(launch.configs.live(config), call)
+        return launch.variant(launch.configs.live(config), call, compiler_of(self._jitted), shelf)
+
+    def is_compiled(self, config: Config, call: Call, shelf: Shelf) -> bool:
+        launch = launch_of(call)
+        if launch.accelerator and (compiler := compiler_of(self._jitted)):
+            # If the user's hook or heuristic fails, `variant` will report it.
+            with contextlib.suppress(Exception), launch.warming(launch.configs.live(config), call) as warmup:
+                return compiler.is_compiled(warmup, shelf)
+        return False
+
+    def stock(self, configs: Iterable[Config], call: Call, shelf: Shelf, for_checks: bool) -> None:
+        launch = launch_of(call)
+        if launch.accelerator and (compiler := compiler_of(self._jitted)):
+            for config in configs:
+                label = Label(self._name, self._build, self._key, plain(config), for_checks)
+                with (
+                    contextlib.suppress(Exception),
+                    launch.warming(launch.configs.live(config), call) as warmup,
+                ):
+                    compiler.stock.add(warmup, label, shelf)
 
     def preparations(self, shelf: Shelf) -> Sequence[Callable[[], object]]:
         # Triton sets itself up for a GPU on first use, which threads must not race to do.
