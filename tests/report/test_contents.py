@@ -1,15 +1,28 @@
 """What the page holds, and what the command refuses."""
 
+import ast
 import json
 import re
 from pathlib import Path
 
 import foreign_files
 import pytest
-from databases import BUILD, databases, decided, measured, sample, seeded, snapshot, tunewell, written
+from databases import (
+    BUILD,
+    databases,
+    decided,
+    mappings,
+    measured,
+    sample,
+    seeded,
+    snapshot,
+    tunewell,
+    written,
+)
 from hypothesis import given
 
 from tunewell.report import page as pages
+from tunewell.report.cells import config_cells
 from tunewell.report.results import Survey
 
 
@@ -46,7 +59,7 @@ def test_the_figures_of_one_search():
     assert [(step[0], step[2]) for step in search["progress"]] == [(1, 4), (3, 1), (6, 1)]
     assert [search["spread"][name] for name in ("least", "median", "most", "close")] == [1, 2, 4, 2]
     assert [(each["name"], each["share"]) for each in search["effects"]] == [("A", 1), ("B", 0)]
-    assert search["failures"]["causes"] == [["compile_error", 2, "k.c:5: error: too big", "A=5, B=0"]]
+    assert search["failures"]["causes"] == [["compile_error", 2, "k.c:5: error: too big", ["5", "0"]]]
 
 
 def test_the_size_of_a_problem_is_not_taken_for_a_parameters_effect():
@@ -70,6 +83,8 @@ def test_what_a_device_loses_on_anothers_winner():
     cells = contents(records)["matrices"][0]["cells"]
     assert [[cell["mean"] for cell in row] for row in cells] == [[1, 3, None], [2, 1, None], [2, 2, 1]]
     assert (cells[0][2]["failed"], cells[1][2]["failed"]) == (1, 0)
+    one = contents(records)["views"][0]["alone"][0]["matrix"]
+    assert one["cells"] == [[1, 3, "failed"], [2, 1, "untimed"], [2, 2, 1]]
 
 
 def test_an_unfinished_search_has_no_winner_once_another_has_finished():
@@ -97,10 +112,42 @@ def test_pooled_values_are_ranked_by_median_and_winners_are_not_their_own_rivals
 
 def test_the_overview_omits_parameters_that_never_vary():
     records = [measured(config={"FIXED": 7, "A": a}, time_ms=1.0 * a) for a in (1, 2)]
-    assert [contents(each)["overview"][0]["winner"] for each in (records, records[:1])] == [
-        "A=1",
-        "FIXED=7, A=1",
+    summaries = [contents(each)["overview"][0] for each in (records, records[:1])]
+    assert [(each["winner"], each["omitted"]) for each in summaries] == [("A=1", 1), ("FIXED=7, A=1", 0)]
+    assert "A=1 (+1 more)</td>" in pages.page(Survey(records), "db").decode()
+
+
+@pytest.mark.parametrize("problems", [1, 2])
+def test_a_sample_keeps_the_configs_that_the_page_points_to(monkeypatch, problems):
+    monkeypatch.setattr(pages, "LARGEST_PAGE", 430_000)
+    records = [
+        measured(n, block, 0.5 if block == best else 1.0 + block, device=device)
+        for device, best in [("a", 0), ("b", 2500), ("c", 2900)]
+        for n in range(problems)
+        for block in range(3000)
     ]
+    for at, status in (1700, "crash"), (2800, "timeout"):
+        records[at] = records[at]._replace(status=status, time_ms=None)
+    default = {"default": {"config": {"BLOCK": 2222}, "time_ms": 2223.0}}
+    records += [decided(n, 0, 0.5, device="a", notes=default) for n in range(problems)]
+    view = contents(records)["views"][0]
+    at = [row["problem"] for row in view["problems"]].index(["0"])
+    trials = {int(row[1][0]): row[4:] for row in view["alone"][at]["trials"]}
+    assert len(trials) < 300
+    assert [trials[block] for block in (0, 2500, 2900, 1700, 2800, 2222)] == [[], ["b"], ["c"], [], [], []]
+    if problems > 1:
+        pooled = {int(row[0][0]): row[5:] for row in view["pooled"]["configs"]}
+        assert len(pooled) < 300 and next(iter(pooled)) == 0
+        assert [pooled[block] for block in (2500, 2900, 1700, 2800)] == [["b"], ["c"], [], []]
+
+
+@seeded
+@given(mappings)
+def test_any_config_is_spelt_as_the_python_that_gives_it_back(config):
+    names = list(config)
+    cells = config_cells(config, names)
+    literals = [each[1] for each in cells[-1]] if len(cells) > len(names) else cells
+    assert repr(list(map(ast.literal_eval, literals))) == repr(list(config.values()))
 
 
 def test_only_the_newest_decision_and_the_last_word_on_its_build_count():

@@ -6,28 +6,23 @@ Times count as multiples of their own problem's winner, so that problems of any 
 from __future__ import annotations
 
 import math
-import re
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tunewell.core.records import Measurement, describe
 from tunewell.report.brevity import brief, label, ratio
 from tunewell.report.results import ABSENT, Floats, Integers, ParameterColumn, Results, TrialColumns
 
 _MOST_BINS = 40
 _MOST_STEPS = 60
 _MOST_VALUES = 24
-_MOST_CAUSES = 20
 _CLOSE = math.log(1.1)
 _QUARTILES = np.linspace(0, 1, 5)
 _NO_TIME = 1e4  # Above any loss.
 
 
 def analyse(results: Results, at: int | None) -> dict[str, Any]:
-    """Of the search at this place, or of all that count. Every search's trials and failures do."""
+    """Of the search at this place, or of all that count. Every search's trials do."""
     first, end = (0, results.counted) if at is None else (at, at + 1)
     rows = slice(results.starts[first], results.starts[end])
     columns, searches = results.columns.rows(rows), results.searches[first:end]
@@ -42,7 +37,6 @@ def analyse(results: Results, at: int | None) -> dict[str, Any]:
         "progress": _progress(columns),
         "spread": _spread(columns.loss[in_spread]),
         "effects": sorted(filter(None, effects), key=lambda each: -each["share"]),
-        "failures": _failures(trial for each in every for trial in each.trials),
     }
 
 
@@ -134,30 +128,3 @@ def _explained(losses: Floats, places: Integers, searches: Integers) -> float:
     freedom = len(losses) - len(counts) - np.count_nonzero(np.diff(searches))
     noise = (float(np.square(centred).sum()) - between) / freedom if freedom > 0 else 0.0
     return max(0.0, between - (len(counts) - 1) * float(noise))
-
-
-def _failures(trials: Iterable[Measurement]) -> dict[str, Any]:
-    statuses: Counter[str] = Counter()
-    causes: Counter[tuple[str, str]] = Counter()
-    examples: dict[tuple[str, str], Measurement] = {}
-    for each in trials:
-        if each.status != "ok":
-            statuses[each.status] += 1
-            # Messages that differ only in a line number, a size or a value have one cause.
-            causes[cause := (each.status, re.sub(r"-?\d[\d.e+-]*", "#", _reason(each)))] += 1
-            examples.setdefault(cause, each)
-    return {
-        "statuses": statuses.most_common(),
-        "kinds": len(causes),
-        "causes": [
-            [cause[0], count, label(_reason(examples[cause])), label(describe(examples[cause].config))]
-            for cause, count in causes.most_common(_MOST_CAUSES)
-        ],
-    }
-
-
-def _reason(trial: Measurement) -> str:
-    """A compiler's first error, or else the first line."""
-    reason = trial.notes.get("reason")
-    lines = reason.strip().splitlines() if isinstance(reason, str) else []
-    return next((line for line in lines if "error" in line.lower()), lines[0] if lines else "").strip()

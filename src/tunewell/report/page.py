@@ -15,7 +15,7 @@ from tunewell.core.errors import Error
 from tunewell.core.records import duration
 from tunewell.core.version import __version__
 from tunewell.report.brevity import embedded, label, within
-from tunewell.report.portability import portability
+from tunewell.report.portability import Devices
 from tunewell.report.results import Results, Survey
 from tunewell.report.view import overview, view
 
@@ -48,7 +48,7 @@ def page(survey: Survey, source: str, *, home: Path | None = None, remarks: Sequ
         superseded=_superseded(survey),
         plain_rows=within(_ROOM_FOR_PLAIN_ROWS, listed),
         duration=duration,
-        data=embedded({"overview": listed, "views": views, "matrices": matrices}),
+        data=embedded({"overview": listed, "views": views, "matrices": matrices, "pairCount": len(by_size)}),
         library=library,
         asset=lambda name: (_ASSETS / name).read_text("utf-8"),
     )
@@ -67,11 +67,16 @@ def _views(
     views: list[dict[str, Any]] = []
     matrices: list[dict[str, Any]] = []
     matrix_of: dict[str, int] = {}
+    kernels: dict[str, Devices] = {}
     for each in listed:
         ranks = [(-min(len(search.trials), 1), rank[search.problem]) for search in each.searches]
         order = sorted(range(len(ranks)), key=ranks.__getitem__)
-        made = view(each, order, min(_LARGEST_VIEW, room // (1 + len(listed) - len(views))), home)
-        new = [] if each.kernel in matrix_of else [portability(devices[each.kernel])]
+        new = []
+        if each.kernel not in kernels:
+            kernels[each.kernel] = Devices(devices[each.kernel])
+            new.append(kernels[each.kernel].matrix())
+        share = min(_LARGEST_VIEW, room // (1 + len(listed) - len(views)))
+        made = view(each, kernels[each.kernel], order, share, home)
         made["matrix"] = matrix_of.setdefault(each.kernel, len(matrices))
         if (room := room - len(embedded([made, new]))) < 0:
             break

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,15 +44,49 @@ class _Device:
             "worst": ratio(float(losses.max())) if is_known else None,
         }
 
+    def on_one_problem(self, key: int) -> float | str | None:
+        """The time of this problem's config over the winner's, or why there is none."""
+        at = int(np.searchsorted(self.keys, key))
+        if at == len(self.keys) or self.keys[at] != key:
+            return "untimed"
+        return "failed" if self.failed[at] else ratio(float(self.loss[at])) or "untimed"
 
-def portability(devices: Sequence[Results]) -> dict[str, Any]:
-    """For one kernel: a row for each device that runs, and a column for each whose winners it is given."""
-    shown = sorted(devices, key=lambda each: -each.tried)[:_MOST_DEVICES] if len(devices) > 1 else []
-    shown.sort(key=lambda each: each.device)
-    has_finished = any(each.finished for each in shown)
-    known = [_Device(each, each.finished if has_finished else each.counted) for each in shown]
-    return {
-        "count": len(devices),
-        "devices": [label(each.device) for each in shown],
-        "cells": [[runner.running(owner) for owner in known] for runner in known],
-    }
+
+class Devices:
+    """All the results of one kernel."""
+
+    def __init__(self, devices: Sequence[Results]) -> None:
+        self._count = len(devices)
+        by_size = sorted(devices, key=lambda each: -each.tried) if len(devices) > 1 else []
+        shown = sorted(by_size[:_MOST_DEVICES], key=lambda each: each.device)
+        has_finished = any(each.finished for each in shown)
+        self._names = [label(each.device) for each in shown]
+        self._known = [_Device(each, each.finished if has_finished else each.counted) for each in shown]
+        # Both give the devices that each winning config has: on a problem, and as their most frequent.
+        self.winners: dict[int, dict[int, list[str]]] = defaultdict(dict)
+        self.frequent_winners: dict[int, list[str]] = {}
+        for results in by_size:
+            if results.wins:
+                self.frequent_winners.setdefault(results.most_frequent_winner, []).append(results.device)
+            for search in results.searches[: results.counted]:
+                if search.winner != NO_WINNER:
+                    self.winners[search.problem].setdefault(search.winner, []).append(results.device)
+
+    @functools.cached_property
+    def ever_winning(self) -> list[int]:
+        return list({number for winners in self.winners.values() for number in winners})
+
+    def matrix(self) -> dict[str, Any]:
+        """A row for each device that runs, and a column for each whose winners it is given."""
+        cells = [[runner.running(owner) for owner in self._known] for runner in self._known]
+        return {"count": self._count, "devices": self._names, "cells": cells}
+
+    def matrix_of(self, problem: int) -> dict[str, Any] | None:
+        """The same for one problem, among the devices that have a winner for it. They go by their places."""
+        won = {
+            at: int(keys[0])
+            for at, each in enumerate(self._known)
+            if len(keys := each.winners[each.winners >> 32 == problem])
+        }
+        cells = [[self._known[at].on_one_problem(key) for key in won.values()] for at in won]
+        return {"devices": list(won), "cells": cells} if len(won) > 1 else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -91,6 +91,18 @@ class Results:
 
     def config(self, number: int) -> Config:
         return self._survey.configs.values[number]
+
+    def number_of(self, config: Config) -> int:
+        return self._survey.configs.of(config)
+
+    @functools.cached_property
+    def wins(self) -> Counter[int]:
+        """How many of the searches that count each config has won."""
+        return Counter(each.winner for each in self.searches[: self.counted] if each.winner != NO_WINNER)
+
+    @property
+    def most_frequent_winner(self) -> int:
+        return self.wins.most_common(1)[0][0] if self.wins else NO_WINNER
 
     def winners(self, count: int) -> Integers:
         """Of the first searches."""

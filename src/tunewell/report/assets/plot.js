@@ -18,7 +18,7 @@ function colours() {
 
 const faded = (colour, opacity) => colour.replace("rgb(", "rgba(").replace(")", `, ${opacity})`);
 
-// `figure(colours, width)` gives {traces, x, y, layout, click}.
+// `figure(colours, width)` gives {traces, x, y, layout, click}. An axis may have `marks(low, high)`, which gives its ticks.
 function plot(figure, height = 280) {
   const made = Object.assign(element("div", { className: "plot" }), { figure });
   made.style.height = `${height}px`;
@@ -28,8 +28,9 @@ function plot(figure, height = 280) {
 function draw(place) {
   const c = colours();
   const { traces, x, y, layout, click } = place.figure(c, place.clientWidth);
-  const axis = ({ title, ...rest } = {}) => ({
+  const axis = ({ title, marks, ...rest } = {}) => ({
     gridcolor: c.line, zeroline: false, automargin: true, ticklabelstandoff: 4, title: { text: title && literal(title), standoff: 8, font: { size: 12 } }, ...rest,
+    ...marks?.(...rest.range), range: rest.range?.slice(), // Plotly writes a zoom into the list that it is given.
   });
   const full = {
     width: place.clientWidth, height: place.clientHeight, margin: { l: 8, r: 12, t: 8, b: 8 },
@@ -40,7 +41,14 @@ function draw(place) {
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     xaxis: axis(x), yaxis: axis(y), ...layout,
   };
-  Plotly.newPlot(place, traces.map((trace) => ({ hoverinfo: trace.hovertext ? "text" : "skip", ...trace })), full, { displayModeBar: false });
+  Plotly.newPlot(place, traces.map((trace) => ({ hoverinfo: trace.hovertext ? "text" : "skip", ...trace })), full, { displayModeBar: false, doubleClick: "reset" });
+  // The ticks are our own, so Plotly cannot make new ones for a zoomed plot.
+  place.on("plotly_relayout", (change) => {
+    if (!Object.keys(change).some((name) => name.includes("range"))) return;
+    const renewed = [["xaxis", x], ["yaxis", y]].flatMap(([name, { marks } = {}]) =>
+      Object.entries(marks?.(...place.layout[name].range) ?? {}).map(([field, value]) => [`${name}.${field}`, value]));
+    if (renewed.length) Plotly.relayout(place, Object.fromEntries(renewed));
+  });
   if (click) place.on("plotly_click", (event) => click(event.points[0]));
 }
 
@@ -61,24 +69,44 @@ function drawWhenNear() {
   }
 }
 
+// Up to six round numbers between these two, which are at least `least` apart.
+function roundNumbers(low, high, least = 0) {
+  const rough = Math.max((high - low) / 6, least), power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((each) => each * power >= rough), first = Math.ceil(low / step);
+  return Array.from({ length: Math.min(7, Math.floor(high / step) - first + 1) }, (_, at) => (first + at) * step + 0);
+}
+
+// Ticks with as many digits as it takes to spell them.
+function ticksAt(tickvals, format) {
+  let digits = 3;
+  while (digits < 12 && tickvals.some((value) => Math.abs(value.toPrecision(digits) - value) > 1e-13 * Math.abs(value))) digits++;
+  return { tickvals, ticktext: tickvals.map((value) => format(value, digits)) };
+}
+
+// Round numbers between two logarithms.
+function logTicks(low, high) {
+  const span = high - low, values = [];
+  if (span < 0.6) return roundNumbers(10 ** low, 10 ** high);
+  const leads = span < 1 ? [1, 1.5, 2, 3, 5, 7] : span < 2.2 ? [1, 2, 5] : span < 3.4 ? [1, 3] : [1];
+  for (let power = Math.floor(low); power <= high; power += Math.ceil(span / 7)) {
+    values.push(...leads.map((lead) => lead * 10 ** power));
+  }
+  return values.filter((value) => value > 0 && value < Infinity);
+}
+
 // A logarithmic axis with round ticks in the reader's units.
 function logAxis(title, values, format) {
   const known = values.filter((value) => value > 0).map(Math.log10);
   const middle = (Math.min(...known) + Math.max(...known)) / 2;
   const span = Math.max(1.1 * (Math.max(...known) - Math.min(...known)), 0.04);
-  const [low, high] = [middle - span / 2, middle + span / 2];
-  const tickvals = [];
-  if (span < 0.6) {
-    const rough = (10 ** high - 10 ** low) / 6, power = 10 ** Math.floor(Math.log10(rough));
-    const step = power * [1, 2, 5, 10].find((each) => each * power >= rough);
-    for (let at = Math.ceil(10 ** low / step); at * step <= 10 ** high; at++) tickvals.push(at * step);
-  } else {
-    const leads = span < 1 ? [1, 1.5, 2, 3, 5, 7] : span < 2.2 ? [1, 2, 5] : span < 3.4 ? [1, 3] : [1];
-    for (let power = Math.floor(low); power <= high; power += Math.ceil(span / 7)) {
-      tickvals.push(...leads.map((lead) => lead * 10 ** power));
-    }
-  }
-  return { title, type: "log", range: [low, high], tickvals, ticktext: tickvals.map(format) };
+  const marks = (low, high) => ticksAt(logTicks(low, high), format);
+  return { title, type: "log", range: [middle - span / 2, middle + span / 2], marks };
+}
+
+// An axis of whole numbers. It has fractions only when it is zoomed to between two of them.
+function countAxis(title, range) {
+  const spelt = (value, digits) => value.toLocaleString("en-US", { maximumSignificantDigits: digits });
+  return { title, range, marks: (low, high) => ticksAt(roundNumbers(low, high, Math.floor(high) > Math.ceil(low) ? 1 : 0), spelt) };
 }
 
 // A label goes on the side of its line that has room.
@@ -89,7 +117,10 @@ function nameAxis(names, most, rest) {
   return { tickvals: [...names.keys()], ticktext: names.map((name) => literal(clipped(name, most))), showgrid: false, fixedrange: true, ticks: "", ticklabeloverflow: "allow", ...rest };
 }
 
-const rowAxis = (names, width, rest) => nameAxis(names, width < 450 ? 18 : 34, { range: [names.length - 0.5, -0.5], ...rest });
-const multiple = (ratio) => `${short(ratio)}×`;
-const compact = (number) => number >= 1e9 || number < 0.01 ? number.toExponential(0) :
-  number.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+const longestRowName = (width) => (width < 450 ? 18 : 34);
+const rowAxis = (names, width, rest) => nameAxis(names, longestRowName(width), { range: [names.length - 0.5, -0.5], ...rest });
+// About how many pixels these texts need, when each is cut to `most` letters.
+const roomFor = (texts, most) => 7.5 * Math.min(most, Math.max(...texts.map((text) => text.length)));
+const multiple = (ratio, digits) => `${short(ratio, digits)}×`;
+const compact = (number, digits = 3) => number >= 1e9 || number < 0.01 ? Number(number.toPrecision(digits)).toExponential() :
+  number.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: digits });

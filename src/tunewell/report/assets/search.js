@@ -1,15 +1,19 @@
 // The cards on one search, or on all of a kernel's at once. In `scope`, `row` is the chosen problem, if there is one.
 
+const LONGEST_EXAMPLE = 200;
+
 function winnerCard({ summary, view, analysis, row }) {
-  const config = row ? row.config : summary.wins ? analysis.configs[0][0] : null;
+  const [names, config] = row ? [view.parameters, row.config] : [summary.parameters, summary.config];
   const gain = row ? row.gain : summary.gain;
   const failed = analysis.failures.statuses.reduce((sum, each) => sum + each[1], 0);
   const tile = (value, words, className = "") =>
     element("div", { className }, element("b", {}, value), element("span", { className: "note" }, words));
-  const chips = [...view.parameters.keys()].filter((at) => config && config[at] !== null)
-    .map((at) => element("code", {}, `${view.parameters[at]}=`, element("b", {}, config[at])));
+  const chips = [...names.keys()].filter((at) => config && config[at] !== null)
+    .map((at) => element("code", {}, `${names[at]}=`, element("b", {}, config[at])));
   const title = !config ? "No config worked" : !row ? "Most frequent winner" : row.unfinished ? "Fastest so far, in an unfinished search" : "Winner";
-  return card(title, { wide: true }, element("div", { className: "chips" }, chips),
+  const control = config && element("span", { className: "note" }, "Copy as ", copyButtons(names, config, false));
+  const unshown = config && andMore(sizeOfConfig(names, config) - chips.length);
+  return card(title, { wide: true, control }, element("div", { className: "chips" }, chips, unshown),
     element("div", { className: "tiles" },
       row?.ms && tile(duration(row.ms), "a call"),
       !row && tile(whole(summary.wins), `${summary.wins === 1 ? "win" : "wins"} in ${counted(summary.problems - summary.uncounted, "problem")}`),
@@ -48,7 +52,7 @@ function progressCard({ view, analysis, row }) {
       ...(usual ? [{ x: [1, x.at(-1)], y: [usual, usual], mode: "lines+text", text: ["", "default"], textposition: isHigh(usual, y) ? "bottom left" : "top left",
         textfont: { color: c.warm }, line: { color: c.warm, dash: "dash", width: 1.5 } }] : []),
     ],
-    x: !row && x.at(-1) > 100 ? logAxis("trials", x, compact) : { title: "trials", showgrid: false, tickformat: ",d", dtick: x.at(-1) < 9 ? 1 : undefined },
+    x: !row && x.at(-1) > 100 ? logAxis("trials", x, compact) : { ...countAxis("trials", [1 - 0.03 * x.at(-1), 1.03 * x.at(-1)]), showgrid: false },
     y,
   })));
 }
@@ -60,6 +64,11 @@ function spreadCard({ analysis: { spread }, row }) {
   const middles = spread.counts.map((_, at) => edge(at + 0.5));
   const marks = [["median", spread.median, "ink"], ...(row?.gain ? [["default", row.gain, "warm"]] : [])];
   const ticks = logAxis("", [spread.least, spread.most, row?.gain], multiple), top = Math.max(...spread.counts);
+  // Bars of equal width need a linear axis, so this one runs over the logarithms.
+  const logarithms = (low, high) => {
+    const { tickvals, ticktext } = ticks.marks(low, high);
+    return { tickvals: tickvals.map(Math.log10), ticktext };
+  };
   return card(title, {}, note(
     `${whole(spread.close)} of ${whole(spread.timed)} ${row ? "configs" : "rivals"} (${percent(spread.close / spread.timed)}) ${spread.close === 1 ? "is" : "are"} within 10% of the winner.`,
     `The slowest takes ${times(spread.most)} as long.`),
@@ -70,8 +79,8 @@ function spreadCard({ analysis: { spread }, row }) {
       ...marks.map(([name, ratio, colour], at) => ({ x: [Math.log10(ratio), Math.log10(ratio)], y: [0, top * (1.05 + 0.09 * at)],
         mode: "lines+text", text: ["", name], textposition: isHigh(ratio, ticks) ? "top left" : "top right", cliponaxis: false, textfont: { color: c[colour] }, line: { color: c[colour], dash: "dash", width: 1.5 } })),
     ],
-    x: { title: "time over the winner's", range: ticks.range, tickvals: ticks.tickvals.map(Math.log10), ticktext: ticks.ticktext },
-    y: { title: "configs", range: [0, top * 1.25], dtick: top < 6 ? 1 : undefined },
+    x: { title: "time over the winner's", range: ticks.range, marks: logarithms },
+    y: countAxis("configs", [0, top * 1.25]),
     layout: { bargap: 0.08 },
   })));
 }
@@ -111,17 +120,19 @@ function parameterCards({ analysis: { effects } }) {
     const { count, values } = effects[(chosen = control.lastChild.selectedIndex = at)];
     caption.textContent = "The dot is the best config with that value, and the box the middle half." +
       (count > values.length ? ` Of ${whole(count)} values, these ${values.length} have the lowest median.` : "");
-    if (redraw) (verdict ? [boxes] : [shares, boxes]).forEach(draw);
+    if (!redraw) return;
+    remember({ parameter: effects[at].name });
+    (verdict ? [boxes] : [shares, boxes]).forEach(draw);
   }
 
-  choose(0, false);
+  choose(Math.max(0, effects.findIndex((each) => each.name === address().get("parameter"))), false);
   return [
     verdict ? missing(title, verdict) : card(title, {}, note("The variance of log time that each explains alone, among the configs tried. Click one."), shares),
     card("What each value costs", { control: effects.length > 1 && control }, caption, boxes),
   ];
 }
 
-function failureCard({ analysis: { failures: { statuses, causes, kinds }, tried } }) {
+function failureCard({ view, analysis: { failures: { statuses, causes, kinds }, tried } }) {
   const title = "Failures by cause";
   if (!statuses.length) return missing(title, tried ? "No config failed." : "The database holds no trials.");
   const bars = plot((c, width) => ({
@@ -129,28 +140,41 @@ function failureCard({ analysis: { failures: { statuses, causes, kinds }, tried 
       text: statuses.map((each) => `${whole(each[1])} (${percent(each[1] / tried)})`), textposition: "outside", cliponaxis: false }],
     x: { visible: false, range: [0, statuses[0][1] * 1.5], fixedrange: true }, y: rowAxis(statuses.map((each) => each[0]), width),
   }), 28 * statuses.length + 24);
-  return tableCard(title, [
+  const example = (cells) => {
+    const all = pairs(view.parameters, cells), shown = all.filter((_, at) => all.slice(0, at).join(", ").length < LONGEST_EXAMPLE);
+    return shown.join(", ") + andMore(sizeOfConfig(view.parameters, cells) - shown.length);
+  };
+  return tableCard(title, "failures", [
     { name: "status", value: (row) => row[0] }, { name: "configs", value: (row) => row[1], format: whole },
-    { name: "message", value: (row) => row[2] || null, code: true }, { name: "for example", value: (row) => row[3], code: true },
-  ], causes, { before: bars, about: kinds > causes.length && `The most frequent ${causes.length} of ${whole(kinds)} messages.` });
+    { name: "message", value: (row) => row[2] || null, code: true }, { name: "for example", value: (row) => example(row[3]), code: true },
+  ], causes, {
+    before: bars, config: (row) => [view.parameters, row[3]], sample: kinds > causes.length && counted(kinds, "message"),
+    about: [kinds > causes.length && `The most frequent ${causes.length} of ${whole(kinds)} messages.`],
+  });
 }
 
 function configCard({ view, analysis, row }) {
   const rows = row ? analysis.trials : analysis.configs, total = row ? analysis.tried : analysis.distinct;
   if (!rows.length) return null;
   const cellsOf = (each) => each[row ? 1 : 0], is = (each, cells) => JSON.stringify(cellsOf(each)) === JSON.stringify(cells);
-  const parameters = cellColumns(view.parameters, cellsOf, varying(view.parameters, rows.map(cellsOf)));
-  const part = total > rows.length && `${whole(rows.length)} of ${whole(total)} configs: ${row ? "the fastest, and a sample of the rest" : "those that win most"}.`;
+  const keep = varying(view.parameters, rows.map(cellsOf)), parameters = cellColumns(view.parameters, cellsOf, keep);
+  const sample = total > rows.length && counted(total, "config");
+  const kept = row ? "every device's winner, the failures' examples, the fastest, and a sample of the rest" :
+    "every device's most frequent winner, the failures' examples, and those that win most";
+  const about = [sample && `${whole(rows.length)} of ${sample}: ${kept}.`, sameInAll("config", view.parameters, rows.map(cellsOf), keep)];
+  const options = { about, sample, config: (each) => [view.parameters, cellsOf(each)] };
   if (!row) {
-    return tableCard("Configs", [...parameters, { name: "wins", value: (each) => each[1], format: whole },
-      { name: "problems timed", value: (each) => each[2] || null, format: whole }, { name: "mean time over the winner's", value: (each) => each[3], format: times },
-      { name: "failures", value: (each) => each[4] || null, format: whole }], rows, { about: part });
+    return tableCard("Configs", "configs", [...parameters, { name: "wins", value: (each) => each[1], format: whole },
+      { name: "problems timed", value: (each) => each[2] || null, format: whole },
+      { name: "mean time over the winner's", value: (each) => each[3], format: times, pinned: true },
+      { name: "failures", value: (each) => each[4] || null, format: whole }, { name: "wins most on", value: (each) => each[5] }], rows, options);
   }
   const role = (each) => [is(each, row.config) && "winner", is(each, analysis.default) && "default"].filter(Boolean).join(", ");
-  const isBeaten = rows.some((each) => each[2] && each[2] < row.ms);
-  const about = [part, isBeaten && "The winner is the stored decision, which need not have the lowest time where times are close."].filter(Boolean).join(" ");
-  return tableCard("Configs", [...parameters, { name: "time", value: (each) => each[2], format: duration },
+  if (rows.some((each) => each[2] && each[2] < row.ms)) about.push("The winner is the stored decision, which need not have the lowest time where times are close.");
+  return tableCard("Configs", "configs", [...parameters, { name: "time", value: (each) => each[2], format: duration, pinned: true },
     { name: "over the winner's", value: (each) => (each[2] && row.ms ? each[2] / row.ms : null), format: times },
-    { name: "trial", value: (each) => each[0], format: whole }, { name: "status", value: (each) => role(each) || each[3] }],
-  [...rows].sort((one, other) => (one[2] ?? 1e308) - (other[2] ?? 1e308)), { about, marked: (each) => is(each, row.config) });
+    { name: "trial", value: (each) => each[0], format: whole }, { name: "status", value: (each) => role(each) || each[3] },
+    { name: "wins on", value: (each) => each[4] }],
+  [...rows].sort((one, other) => (one[2] ?? 1e308) - (other[2] ?? 1e308)),
+  { ...options, marked: (each) => is(each, row.config), facts: (each) => [["status", each[3]], ...zipped(view.fields, row.problem)] });
 }

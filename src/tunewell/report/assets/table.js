@@ -1,66 +1,103 @@
-// A table that sorts and filters. A column is {name, value(row), format(value), code}; one with a format is numeric.
+// A table that sorts and filters, and keeps both in the address under its `key`.
+//
+// A column is {name, value(row), format(value), code, pinned}. One with a format is numeric. The first pinned one stays
+// in sight when the table scrolls. `config(row)` gives the [names, cells] to copy, and `facts(row)` gives any other
+// [name, text] that the filter should know. `sample` says what the rows are a part of, if they are not all.
 
-function tableCard(title, allColumns, rows, { about, open, marked, before, step = 10 } = {}) {
+const DOUBLE_CLICK_MS = 300;
+
+function tableCard(title, key, allColumns, rows, { about, open, marked, before, config, facts, sample, step = 10 } = {}) {
   const columns = allColumns.filter((column) => rows.some((row) => column.value(row) != null));
   const spelt = (column, value) => (value == null ? "" : column.format ? column.format(value) : value);
   const entries = rows.map((row) => {
     const values = columns.map((column) => column.value(row));
-    const texts = values.map((value, at) => spelt(columns[at], value));
-    return { row, values, texts, lower: texts.map((text) => text.toLowerCase()) };
+    return { row, values, texts: values.map((value, at) => spelt(columns[at], value)) };
   });
-  const names = columns.map((column) => column.name.toLowerCase());
-  const classOf = (column) => (column.format ? "number" : column.code ? "code" : "");
+  const names = columns.map((column) => column.name);
+  // Columns go by name, so that a sort holds on another device. A parameter may share its name with a later column.
+  const ids = names.map((name, at) => name + "'".repeat(names.slice(at + 1).filter((each) => each === name).length));
+  const pinned = columns.find((column) => column.pinned);
+  const classOf = (column) => (column.format ? "number" : column.code ? "code" : "") + (column === pinned ? " pinned" : "");
+  const canCopy = config && rows.some((row) => config(row)[1]);
   const body = element("tbody");
   const status = element("span", { className: "note" });
-  const more = element("button", { type: "button", onclick: () => fill((limit *= 4)) }, "Show more");
-  const filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: `Filter ${title}`, oninput: fill });
-  const heads = columns.map((column, at) =>
-    element("th", { className: classOf(column), onclick: () => sort(at) }, element("button", { type: "button" }, column.name)));
-  let limit = step;
+  const more = element("button", { type: "button", onclick: () => change({ rows: 4 * state.rows }) }, "Show more");
+  const filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: `Filter ${title}`, oninput: () => change({ filter: filter.value }) });
+  const heads = columns.map((column, at) => {
+    const sort = () => change({ sort: ids[at], order: heads[at].ariaSort === "ascending" ? "down" : "" });
+    return element("th", { className: classOf(column), onclick: sort }, element("button", { type: "button" }, column.name));
+  });
+  let state;
 
-  function sort(at) {
-    const sign = heads[at].ariaSort === "ascending" ? -1 : 1;
-    heads.forEach((head) => (head.ariaSort = null));
-    heads[at].ariaSort = sign > 0 ? "ascending" : "descending";
-    entries.sort(({ values: { [at]: one } }, { values: { [at]: other } }) =>
-      one == null || other == null ? (one == null) - (other == null) : sign * compare(one, other));
+  function restore() {
+    const kept = (name) => address().get(`${key}.${name}`) ?? "";
+    state = { filter: kept("filter"), sort: kept("sort"), order: kept("order"), rows: Math.max(step, Number(kept("rows")) || 0) };
+    filter.value = state.filter;
     fill();
   }
 
-  // `name=value` asks for a whole cell of that column. Any other word may stand anywhere.
-  function matches({ lower }, word) {
-    const [name, value] = word.split("=");
-    const isColumn = value !== undefined && names.includes(name);
-    return isColumn ? lower.some((text, at) => names[at] === name && text === value) : lower.some((text) => text.includes(word));
+  function change(changes) {
+    Object.assign(state, changes);
+    remember(Object.fromEntries(Object.entries(changes).map(([name, value]) => [`${key}.${name}`, value])));
+    fill();
+  }
+
+  function isFound(entry, terms) {
+    const given = (each) => each.filter(([, text]) => text != null && text !== "");
+    const [parameters, cells] = config?.(entry.row) ?? [];
+    entry.searchable ??= searchable(given(entry.texts.map((text, at) => [names[at], text])),
+      given([...(cells ? zipped(parameters, cells) : []), ...(facts?.(entry.row) ?? [])]));
+    return terms.every((term) => matches(entry.searchable, term));
   }
 
   function line({ row, texts }) {
     const cells = texts.map((text, at) =>
       element("td", { className: classOf(columns[at]) + (text.length > 48 ? " long" : "") }, text));
-    const made = element("tr", { className: marked?.(row) ? "marked" : "" }, cells);
+    const copying = canCopy && element("td", { className: "copying" }, config(row)[1] && copyButtons(...config(row)));
+    const made = element("tr", { className: marked?.(row) ? "marked" : "" }, cells, copying);
     const action = open?.(row);
-    if (action) {
-      made.classList.add("link");
-      Object.assign(made, { tabIndex: 0, onclick: action, onkeydown: (event) => event.key === "Enter" && action() });
-    }
+    if (action) makeLink(made, action);
     return made;
   }
 
   function fill() {
-    const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const found = entries.filter((entry) => words.every((word) => matches(entry, word)));
-    body.replaceChildren(...found.slice(0, limit).map(line));
-    more.hidden = found.length <= limit;
-    status.textContent = found.length === rows.length && more.hidden ? "" :
-      `${whole(Math.min(limit, found.length))} of ${counted(found.length, "row")}`;
+    const terms = queryOf(state.filter, names), by = ids.indexOf(state.sort), sign = state.order === "down" ? -1 : 1;
+    const found = entries.filter((entry) => !terms.length || isFound(entry, terms));
+    heads.forEach((head, at) => (head.ariaSort = at !== by ? null : sign > 0 ? "ascending" : "descending"));
+    if (by >= 0) {
+      found.sort(({ values: { [by]: one } }, { values: { [by]: other } }) =>
+        one == null || other == null ? (one == null) - (other == null) : sign * compare(one, other));
+    }
+    body.replaceChildren(...found.slice(0, state.rows).map(line));
+    more.hidden = found.length <= state.rows;
+    const count = !found.length ? "No row matches." : `${whole(Math.min(state.rows, found.length))} of ${counted(found.length, "row")}.`;
+    const caveat = terms.length && sample ? ` Only a sample was searched: ${whole(rows.length)} of ${sample}.` : "";
+    status.textContent = !terms.length && more.hidden ? "" : count + caveat;
   }
 
-  fill();
-  const table = element("table", {}, element("thead", {}, element("tr", {}, heads)), body);
-  const made = card(title, { wide: true, control: filter }, about && note(about), before,
+  restore();
+  const head = element("tr", {}, heads, canCopy && element("th", { className: "copying" }, "copy as"));
+  const table = element("table", { className: canCopy ? "copies" : "" }, element("thead", {}, head), body);
+  const made = card(title, { wide: true, control: filter }, about?.some(Boolean) && note(...about), before,
     element("div", { className: "scroll" }, table), element("div", { className: "more" }, more, status));
-  return Object.assign(made, { refresh: fill });
+  return Object.assign(made, { restore });
 }
+
+// A click opens the row, unless it selects text. So it waits for a second click, which would select a word.
+function makeLink(line, action) {
+  const isSelected = () => !getSelection().isCollapsed && getSelection().containsNode(line, true);
+  let waiting;
+  line.classList.add("link");
+  line.tabIndex = 0;
+  line.onkeydown = (event) => void (event.key === "Enter" && event.target === line && action());
+  line.onmousedown = () => clearTimeout(waiting);
+  line.onclick = (event) => {
+    if (event.detail > 1 || event.target.closest(".copying") || isSelected()) return;
+    waiting = setTimeout(() => line.isConnected && action(), DOUBLE_CLICK_MS);
+  };
+}
+
+const zipped = (names, cells) => names.map((name, at) => [name, cells[at]]);
 
 function cellColumns(names, cellsOf, keep = names.keys()) {
   return [...keep].map((at) => ({ name: names[at], value: (row) => cellsOf(row)?.[at], code: true }));

@@ -9,7 +9,7 @@ function element(tag, properties, ...children) {
 const note = (...words) => element("p", { className: "note" }, words.filter(Boolean).join(" "));
 const whole = (number) => number.toLocaleString("en-US");
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-const short = (number) => String(Number(number.toPrecision(3)));
+const short = (number, digits = 3) => String(Number(number.toPrecision(digits)));
 const times = (ratio) => `${ratio < 10 ? ratio.toFixed(2) : short(ratio)}×`;
 const percent = (share) => `${share > 0 && share < 0.1 ? Number((100 * share).toPrecision(2)) : Math.round(100 * share)}%`;
 const named = (name) => name || "(unnamed)";
@@ -17,9 +17,9 @@ const clipped = (text, most) =>
   text.length <= most ? text : `${text.slice(0, most / 2)}…${text.slice(1 - most / 2)}`;
 const collator = new Intl.Collator("en", { numeric: true });
 
-function duration(ms) {
+function duration(ms, digits) {
   const [unit, scale] = [["s", 1e3], ["ms", 1], ["µs", 1e-3]].find((each) => ms >= 0.9995 * each[1]) ?? ["ns", 1e-6];
-  return `${short(ms / scale)} ${unit}`;
+  return `${short(ms / scale, digits)} ${unit}`;
 }
 
 function compare(one, other) {
@@ -30,6 +30,26 @@ function compare(one, other) {
 // `cells` are a config's or a problem's values, in the order of `names`.
 function pairs(names, cells, keep = names.keys()) {
   return [...keep].filter((at) => cells[at] !== null).map((at) => `${names[at]}=${cells[at]}`);
+}
+
+// How many parameters a config has. After its cells come its spellings or its size, where the cells are not all of it.
+function sizeOfConfig(names, cells) {
+  const rest = cells[names.length];
+  return rest === undefined ? pairs(names, cells).length : rest.length ?? rest;
+}
+
+const andMore = (count) => (count > 0 ? ` (+${count} more)` : "");
+
+// Some parameters of a config, and then how many it has besides.
+function someOf(names, cells, keep) {
+  const shown = pairs(names, cells, keep);
+  return [...shown, andMore(sizeOfConfig(names, cells) - shown.length).trim()].filter(Boolean);
+}
+
+// A sentence on the names that are not in `keep`, since all of these lists have one value for them.
+function sameInAll(what, names, lists, keep) {
+  const same = lists.length ? pairs(names, lists[0], [...names.keys()].filter((at) => !keep.includes(at))) : [];
+  return same.length > 0 && `Every ${what} here also has ${same.join(", ")}.`;
 }
 
 // The places at which these lists differ, or all places if they are alike.
