@@ -168,6 +168,20 @@ def test_bare_buffers_other_queues_contexts_and_offsets(queue):
 
 
 @pytest.mark.usefixtures("built")
+def test_bare_buffers_wait_for_earlier_work_on_any_queue(queue):
+    kernel, (x, y) = saxpy(mode="serve"), (device.to_device(queue, ones()) for _ in range(2))
+    for value in range(2, 7):
+        with cl.CommandQueue(queue.context) as own:
+            held = cl.UserEvent(queue.context)
+            cl.enqueue_fill_buffer(own, y.data, np.float32(value), 0, y.nbytes, wait_for=[held])
+            threading.Timer(0.05, held.set_status, [cl.command_execution_status.COMPLETE]).start()
+            kernel(64, 1.0, x.data, y.data)
+        with warnings.catch_warnings(action="error"):
+            kernel(64, 1.0, x.data, y.data)
+        assert (y.get() == value + 2).all()
+
+
+@pytest.mark.usefixtures("built")
 def test_host_arrays_stay_aliased():
     kernel, both = saxpy([1], check=False), ones(96)
     kernel(32, 1.0, both, both)

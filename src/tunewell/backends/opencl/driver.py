@@ -23,7 +23,7 @@ from tunewell.backends.opencl.devices import (
     part,
     translated,
 )
-from tunewell.backends.opencl.queues import CommandQueue, direct_launch, key_part, root_of
+from tunewell.backends.opencl.queues import CommandQueue, direct_launch, finish_every_queue, key_part, root_of
 from tunewell.core.arrays import Array, device_array_of
 from tunewell.core.device import cpu_features, host_device
 from tunewell.core.device_lock import compiling
@@ -200,7 +200,10 @@ class OpenCLDriver:
         with translated(has_run=True):
             for queue in queues:
                 queue.finish()
-        return self._private_queue(next(iter(contexts), None))
+        context = next(iter(contexts), None)
+        if contexts and not queues:
+            finish_every_queue(context)
+        return self._private_queue(context)
 
     def direct(
         self, function: Any, geometry: Geometry, args: Sequence[Any], slow: Callable[..., None]

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import gc
 import struct
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +25,7 @@ _LAUNCH = """
 def launch({names}):
     try:
         if not forked:
+            {before}
             acquire()
             try:
                 {setting}
@@ -141,6 +146,28 @@ class CommandQueue:
     finish_earlier_work = finish  # A driver does not list the other queues.
 
 
+_found: tuple[int, list[Any]] = 0, []
+
+
+def finish_every_queue(context: Any) -> None:
+    """A bare buffer does not say which queue has work for it, and OpenCL does not list the queues.
+
+    The collector knows them all. Each refers to its class, so that count says when to ask again.
+    """
+    global _found
+    if _found[0] != sys.getrefcount(cl.CommandQueue):
+        _found = 0, []  # This frees those that the program has dropped.
+        queues = [each for each in gc.get_objects() if issubclass(type(each), cl.CommandQueue)]
+        # PyOpenCL warns of any use of a queue after its `with` block, so each gets a twin.
+        with warnings.catch_warnings(action="ignore"):
+            twins = [(each, cl.CommandQueue.from_int_ptr(each.int_ptr)) for each in queues]
+        _found = sys.getrefcount(cl.CommandQueue), twins
+    with translated(has_run=True):
+        for _, queue in _found[1]:
+            if queue.context == context:
+                queue.finish()
+
+
 def _host(address: int, size: int) -> Any:
     return (ctypes.c_char * size).from_address(address)
 
@@ -184,6 +211,7 @@ def direct_launch(
         "refusals": (struct.error, OverflowError, TypeError, cl.Error),
         "own_queue": queue,
         "finish": CommandQueue(queue, None, True).finish,
+        "finish_earlier_work": functools.partial(finish_every_queue, queue.context),
         "total": total,
         "local": local,
         "slow": slow,
@@ -206,6 +234,7 @@ def direct_launch(
     text = _LAUNCH.format(
         names=", ".join(QUEUE if isinstance(x, cl.CommandQueue) else f"x{at}" for at, x in enumerate(args)),
         setting="; ".join(setting),
+        before="finish_earlier_work()" if waits else "",
         waiting="return finish()" if waits else "return None",
     )
     exec(text, scope)  # No user's text is in it.
