@@ -32,7 +32,7 @@ Truth = Callable[[Any], dict[str, Expected]]  # The right outputs for some conte
 
 
 class Untelling(Exception):
-    """No config could fail a check on this call. `conditions` are on the integer arrays that made it so."""
+    """No check on this call could fail, or none may run. `conditions` are on the integers that made it so."""
 
     def __init__(self, conditions: Iterable[str]) -> None:
         super().__init__()

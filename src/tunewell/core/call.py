@@ -65,6 +65,7 @@ class Launching:
     timer: Callable[[Callable[[], object], Any], float] | None = None
     updated: Collection[str] = ()  # Outputs that are read too, so that even `timer` must restore them.
     is_indirect = False  # Whether it writes through addresses that it loads, which no copy can stand in for.
+    is_irreversible = False  # Whether it also reads those addresses, and nothing restores what is there.
 
     def __init__(self, accelerator: Any) -> None:
         self.accelerator = accelerator  # The tensors' `Accelerator`, or None if they are on the CPU.

@@ -155,6 +155,14 @@ class Checker(contextlib.ExitStack):
                 f"No config of {configs} can be checked, so only one that needs no check runs. "
                 f"{getattr(cause, 'summary', cause)}",
             )
+        elif cause and call.launching and call.launching.is_irreversible:
+            self._stuck = _Stuck(False)
+            warn_once(
+                ("irreversible", configs.name),
+                f"{configs.name} reads and writes through addresses that it loads, so a trial could spoil "
+                "your data, and its first config runs untuned. To have it tuned, pass those tensors too and "
+                "name them in `restore_value`, or restore them in a `pre_hook`.",
+            )
         elif cause:
             self._stuck = _Stuck(False) if _is_settled_by_sizes(configs) else _Stuck(True, cause.conditions)
             if call.declared and not cause.conditions and not _has_empty_array(call):

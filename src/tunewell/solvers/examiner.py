@@ -14,6 +14,7 @@ from typing import Any, Self
 from tunewell.backends.protocol import ORDINARY_ALIGNMENT, Variant
 from tunewell.catalog.layers import Catalog
 from tunewell.check.bits import Bits, OtherBits
+from tunewell.check.cases import Untelling
 from tunewell.check.evidence import Evidence
 from tunewell.check.judge import Judge
 from tunewell.check.kinds import Sizes, alignments_of, facts_of, merged, ordinary_placements, own_tiles
@@ -67,6 +68,8 @@ class Examiner(contextlib.ExitStack):
 
     def _new_runner(self) -> Runner:
         configs, options = self.configs, self.catalog.options
+        if configs.call.launching and configs.call.launching.is_irreversible:
+            raise Untelling(())
         crashes = options.home / "crashes" / digest(configs.name, configs.device, *configs.declaration.build)
         return Runner(configs.call, options.timeout, self.runs_in_worker, crashes)
 

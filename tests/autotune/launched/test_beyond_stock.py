@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -145,6 +146,42 @@ def test_restore_value_covers_a_tensor_that_is_reached_by_its_address():
     table = torch.tensor([x.data_ptr()], device=x.device)
     autotune(blocks(), ["n"], restore_value=["x"])(through_a_table)[over(100)](table, x, 100)
     assert x.eq(1).all()
+
+
+@pytest.mark.parametrize("mode", ["tune", "serve", "background"])
+def test_memory_that_nothing_restores_is_updated_once_by_each_call(mode):
+    x = zeros(100)
+    table = torch.tensor([x.data_ptr()], device=x.device)
+    kernel = autotune(blocks(), ["n"], mode=mode)(through_a_table)
+    with pytest.warns(UserWarning, match="first config runs untuned") if mode == "tune" else nullcontext():
+        for _ in range(30):
+            kernel[over(100)](table, None, 100)
+    assert x.eq(30).all()
+
+
+@triton.jit
+def between_tables(sources, targets, sizes, BLOCK: tl.constexpr):
+    at, n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(sizes)
+    source = tl.load(sources).to(tl.pointer_type(tl.float32)) + n - 1
+    target = tl.load(targets).to(tl.pointer_type(tl.float32)) + n - 1
+    tl.store(target - at, tl.load(source - at, mask=at < n) + 1, mask=at < n)
+
+
+def test_a_kernel_that_only_overwrites_through_a_table_is_tuned(spent):
+    x, y = zeros(100), zeros(100)
+    tables = [torch.tensor([each], device=x.device) for each in (x.data_ptr(), y.data_ptr(), 100)]
+    autotune(blocks(), [])(between_tables)[over(100)](*tables)
+    assert y.eq(1).all() and spent("trials") == len(blocks())
+
+
+@triton.jit
+def through_a_cast(x, n, BLOCK: tl.constexpr):
+    kernels.increment(x.to(tl.pointer_type(tl.float32)), n, BLOCK)
+
+
+def test_a_kernel_that_updates_its_argument_through_a_cast_is_tuned(spent):
+    autotune(blocks(), [])(through_a_cast)[over(100)](x := zeros(100), 100)
+    assert x.eq(1).all() and spent("trials") == len(blocks())
 
 
 @triton.jit

@@ -136,6 +136,14 @@ def test_a_store_through_a_loaded_address_is_indirect(loaded, cast):
     assert accesses_of(module.kernel).is_indirect
 
 
+def test_a_linked_list_is_followed_to_an_end(loaded):
+    module = loaded(
+        "@triton.jit\ndef kernel(a, n):\n    for _ in range(n):\n"
+        "        a = tl.load(a).to(tl.pointer_type(tl.int64))\n        tl.atomic_add(a + 1, 1)"
+    )
+    assert accesses_of(module.kernel).forged_updates == {frozenset()}
+
+
 def test_decorating_starts_no_driver_and_touches_no_file(project, home):
     project.write("many.py", HEAD + SCALED)
     ran = project.python("""

@@ -17,7 +17,7 @@ _Scope = dict[str, _Targets]
 
 _NOTHING: _Targets = frozenset()
 _LOADED = "*"  # Before a name, it stands for a value in that argument.
-_FORGED = "<an address made from a number>"
+_FORGED = "<an address made from a number>"  # What that number came from may follow, after spaces.
 _FACTS = ("dtype", "type", "shape", "numel", "strides", "block_shape")  # These point nowhere.
 _PURE_METHODS = (
     "to",
@@ -42,6 +42,8 @@ class Accesses(NamedTuple):
     indices: _Targets  # Their values go into addresses.
     is_indirect: bool  # Whether it may write through an address that is no argument.
     stores: frozenset[_Targets] = frozenset()  # For each store, all that goes into its address.
+    # For each such address that it both reads and writes, the arguments that went into it as they are.
+    forged_updates: frozenset[_Targets] = frozenset()
 
 
 def accesses_of(jitted: Any) -> Accesses:
@@ -53,7 +55,9 @@ def accesses_of(jitted: Any) -> Accesses:
         return Accesses(names, names, _NOTHING, _NOTHING, False)
     indices = frozenset(name for name in names if _LOADED + name in walk.addresses)
     roles = names & walk.written, names & walk.read, names & walk.accumulated
-    return Accesses(*roles, indices, _FORGED in walk.written, frozenset(walk.stores))
+    both = (each for each in walk.written & walk.read if each.startswith(f"{_FORGED} "))
+    updates = frozenset(names & set(each.removeprefix(_FORGED).split()) for each in both)
+    return Accesses(*roles, indices, _FORGED in walk.written, frozenset(walk.stores), updates)
 
 
 class _Walk:
@@ -189,8 +193,11 @@ class _Frame:
                 and not _pointers(pointer)
                 and _is_type_of_argument(node.args[-1:], scope)
             )
-            if name == "pointer_type" or is_cast:
+            if name == "pointer_type":
                 return frozenset([_FORGED])
+            if is_cast or (name in ("to", "cast") and _FORGED in everything - pointer):
+                origin = " ".join(sorted(each for each in pointer if _FORGED not in each))
+                return (_NOTHING if is_cast else everything) | {_FORGED, f"{_FORGED} {origin}"}
             if name in _PURE_METHODS or (is_tritons and name not in _OPAQUE):
                 return everything
         elif getattr(callee, "__module__", None) in ("builtins", "math"):

@@ -155,9 +155,13 @@ class TritonProgram(CallerProgram):
         kept = {*self._tuner.reset_to_zero, *self._tuner.restore_value}
         outputs = tuple(name for name in named if name in self._written or name in kept)
         keywords = {name: value for name, value in kwargs.items() if name not in own}
-        launch = Launch(self._kernel, keywords, configs, self._tuner.hooks(), self.accelerator())
+        launch = Launch(self._kernel, keywords, configs, hooks := self._tuner.hooks(), self.accelerator())
         launch.updated = self._accesses.read | kept
         launch.is_indirect = self._accesses.is_indirect
+        # An address that is made from a tensor argument is only a cast of it.
+        if any(not origin & arrays.keys() for origin in self._accesses.forged_updates):
+            has_hook = hooks.before or hooks.after or any(each.pre_hook for each in configs.all)
+            launch.is_irreversible = not (kept or has_hook or self._written - self._accesses.written)
         declared = tuple(name for name in outputs if name in arrays)
         accumulated = {*self._accesses.accumulated, *self._tuner.reset_to_zero}
         grid = kwargs["grid"].fixed if isinstance(kwargs["grid"], RecordedGrid) else kwargs["grid"]
