@@ -27,6 +27,7 @@ _MOST_CALLS = 1000
 _MOST_RESTORED_BYTES = 8 << 20  # in one sample
 
 _SETTLING_SECONDS = 0.2
+_WAKING_MS = 5.0  # In a shorter call, the time that it takes to wake threads shows.
 _TICK_SECONDS = 0.005  # Linux may count another thread's time no more often than this.
 
 # Without `timeout`. A Python candidate may compile something on its first call, so it gets longer.
@@ -80,6 +81,7 @@ class Runner(contextlib.ExitStack):
         self._pace: dict[Hashable, float] = {}  # Milliseconds for a call, as far as is known.
         self._last: Candidate | str | None = None  # What last ran from the caller's data, or "timing".
         self._may_have_idle_threads = self._is_hurried = False
+        self._was_remote: bool | None = None
         self._launching = call.launching
         self._has_own_timer = bool(call.launching and call.launching.timer)
         self._in_worker: InWorker | None = None
@@ -193,6 +195,7 @@ class Runner(contextlib.ExitStack):
 
     def sample(self, candidate: Candidate, warm: bool = False) -> float | None:
         """Milliseconds for one call of a checked candidate, or None if the clock's answer is not valid."""
+        has_moved = self._follow(candidate)
         if self._may_have_idle_threads:
             self._may_have_idle_threads = False
             _let_threads_settle()
@@ -202,7 +205,8 @@ class Runner(contextlib.ExitStack):
         restored = self.sandbox.dirty_bytes
         calls = max(1, min(math.ceil(SAMPLE_MS / pace), _MOST_CALLS, _MOST_RESTORED_BYTES // (restored + 1)))
         # After another candidate, a short one finds the caches and the branch predictor set against it.
-        warm_ups = 0 if warm or pace > SAMPLE_MS else 1
+        is_cold = has_moved and pace < _WAKING_MS
+        warm_ups = 1 if is_cold or (not warm and pace <= SAMPLE_MS) else 0
         self._last = None
         timed = functools.partial(self._executor(candidate).time, candidate, calls, warm_ups)
         time_ms = self._limited(candidate, timed) / 1e6
@@ -211,6 +215,15 @@ class Runner(contextlib.ExitStack):
             return None
         self._pace[candidate.variant.identity] = min(pace, time_ms)
         return time_ms
+
+    def _follow(self, candidate: Candidate) -> bool:
+        """Whether the last sample was taken in the other process, whose idle threads must stop spinning."""
+        is_remote = candidate.remote is not None
+        has_moved, self._was_remote = self._was_remote not in (None, is_remote), is_remote
+        if has_moved and not self._is_hurried:
+            time.sleep(_TICK_SECONDS)  # The worker's time cannot be seen from here.
+            self._may_have_idle_threads = True
+        return has_moved
 
     def _keep_numpys_generator(self) -> None:
         """Put NumPy's global generator back at the end, so that tuning changes none of the caller's draws."""
