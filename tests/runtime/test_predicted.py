@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import tunewell as tw
+from tunewell.backends import python
 from tunewell.catalog.home import Home
 from tunewell.cli.main import main
 from tunewell.core.device import host_device
@@ -72,6 +73,13 @@ def test_it_abstains_far_from_what_it_saw_and_on_another_kernel(model):
 
 
 def test_its_ranking_starts_a_search(model):
+    decision = kernel(selectors=[model], mode="tune", budget=3).resolve(4000)
+    assert [each.config["split"] for each in decision.measurements][:2] == [16, 1]
+
+
+def test_another_device_s_model_starts_a_search_but_is_not_served(model, monkeypatch):
+    monkeypatch.setattr(python.HostWithTorch, "device", host_device()._replace(name="other", arch="aarch64"))
+    assert answer(kernel(selectors=[model])) == ("default", 1)
     decision = kernel(selectors=[model], mode="tune", budget=3).resolve(4000)
     assert [each.config["split"] for each in decision.measurements][:2] == [16, 1]
 

@@ -24,7 +24,8 @@ _PATIENCE = 600.0  # Seconds to wait for another's search, beyond `seconds`.
 _MOST_FAILED_BUILDS = 64
 _MOST_PASSED_OVER = 64  # Where no check can be made, so many offers are searched for one with evidence.
 _MOST_SUGGESTIONS_READ = 1000
-_SUGGESTED = {rungs.predicted: 3}  # How many configs a rung suggests to a search, if more than one.
+# How many configs a rung suggests to a search, if more than one.
+_SUGGESTED = {rungs.predicted: 3, rungs.predicted_elsewhere: 3}
 
 
 class Plan(NamedTuple):
@@ -42,7 +43,7 @@ def plan_for(configs: Configs, history: History, afresh: bool = False) -> Plan:
     catalog, build = history.catalog, configs.declaration.build
     configs.default  # noqa: B018 - an empty space is reported before any work
     suggested = []
-    for rung in rungs.GUESSING:
+    for rung in *rungs.GUESSING, rungs.predicted_elsewhere:
         offers = rungs.valid(
             itertools.islice(rung(configs, history), _MOST_SUGGESTIONS_READ), configs, history
         )

@@ -103,6 +103,16 @@ def predicted(configs: Configs, history: History) -> Iterator[Offer]:
             return
 
 
+def predicted_elsewhere(configs: Configs, history: History) -> Iterator[Offer]:
+    """What a selector of another device would pick. That is too unsure to serve, but can start a search."""
+    from tunewell.lookup.selectors import knows_only_other_devices, models_for, ranking
+
+    for path, model in models_for(history):
+        if knows_only_other_devices(configs, model):
+            yield from (Offer(config, "predicted", path) for config in ranking(configs, model))
+        return
+
+
 def nearest(configs: Configs, history: History) -> Iterator[Offer]:
     from tunewell.lookup.neighbours import Neighbourhood
 

@@ -66,6 +66,15 @@ def abstention(configs: Configs, history: History, model: Model) -> str | None:
     return reason
 
 
+def knows_only_other_devices(configs: Configs, model: Model) -> bool:
+    """Whether `model` can rank this call's configs, though it was trained on no such device."""
+    try:
+        model.problem_fields(configs.call.problem)
+        return not model.knows(configs.device) and bool(_candidates(configs, model))
+    except Error:
+        return False
+
+
 def ranking(configs: Configs, model: Model) -> Iterator[Config]:
     """Best first. The constraints that read arguments are left for the caller to test."""
     listed, candidates = _candidates(configs, model)

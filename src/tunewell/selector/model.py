@@ -127,6 +127,9 @@ class Model:
         with within_memory(place):
             return cls(*model_file.from_bytes(data, place), place)
 
+    def knows(self, device: str) -> bool:
+        return _closest_device(device, *self.devices)[1]
+
     def abstains(self, problem: Mapping[str, Any], device: str) -> str | None:
         """Why its choice should not be trusted here, or None. A malformed problem is an `Error`."""
         known, is_same = _closest_device(device, *self.devices)
