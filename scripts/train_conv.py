@@ -1,11 +1,11 @@
 """Makes the convolutions' shipped selectors and database, on the kind of CPU that they are to serve.
 
-    python scripts/train_conv.py tune WORK     tunes a few hundred shapes; it resumes where it stopped
+    python scripts/train_conv.py tune WORK     tunes about two hundred shapes; it resumes where it stopped
     python scripts/train_conv.py ship WORK     trains on them, and rewrites src/tunewell/ops/conv/shipped
     python scripts/train_conv.py score WORK    times served configs against fully tuned ones, on other shapes
 
 WORK is a folder for the measurements and binaries.
-Keep the machine otherwise idle, and OMP_PROC_BIND unset.
+Keep the machine otherwise idle. With --seconds, `tune` and `score` can run in pieces.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import random
 import statistics
 import subprocess
@@ -20,15 +21,19 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 import tunewell as tw
+from tunewell.core.device import host_device
 from tunewell.ops.conv import solvers
 from tunewell.ops.conv.geometry import geometry_of
 from tunewell.ops.conv.problem import problem_of
-from tunewell.ops.threads import thread_count
 
-BUDGET, FULL_BUDGET = 8, 32  # configs for each shape that is trained on, and that is scored
-MOST_FLOPS, LEAST_FLOPS, MOST_ELEMENTS = 1.2e9, 8e6, 8e6
+BUDGET, FULL_BUDGET = 8, "all"  # configs for each shape that is trained on, and that is scored
+MOST_FLOPS, LEAST_FLOPS, MOST_ELEMENTS = 1.2e9, 8e6, 6e6
 
+CORES = host_device().units
+KINDS = {"depthwise": 34, "grouped": 20, "dense": 16, "pointwise": 16, "stem": 9, "odd": 5}  # in percent
 WIDTHS = (16, 24, 32, 48, 54, 64, 96, 108, 128, 192, 216, 256, 320, 432, 512, 1024)
 SIDES = (4, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 112, 128)
 FILTERS = [(3, 3, 3)] * 12 + [(1, 3, 3), (1, 3, 3), (3, 1, 1), (5, 1, 1), (5, 5, 5), (3, 5, 5), (7, 7, 7)]
@@ -36,9 +41,7 @@ FILTERS = [(3, 3, 3)] * 12 + [(1, 3, 3), (1, 3, 3), (3, 1, 1), (5, 1, 1), (5, 5,
 
 def draw_layer(rng):
     """Input and output channels, groups and filter, as video and medical models have them."""
-    kind = rng.choices(["depthwise", "grouped", "dense", "pointwise", "stem", "odd"], [26, 34, 20, 8, 5, 7])[
-        0
-    ]
+    kind = rng.choices(list(KINDS), list(KINDS.values()))[0]
     width, taps = rng.choice(WIDTHS), rng.choice(FILTERS)
     if kind == "depthwise":
         return width, width * rng.choice([1] * 9 + [2]), width, taps
@@ -65,11 +68,14 @@ def draw_problem(seed, direction):
     rng = random.Random(f"{seed} {direction.name}")
     while True:
         inputs, outputs, groups, taps = draw_layer(rng)
-        stride = rng.choice([1] * 8 + [(1, 2, 2), 2])
+        stride = rng.choice([1] * 6 + [(1, 2, 2), 2])
         dilation = rng.choice([1] * 15 + [2])
         padding = [(each - 1) // 2 * dilation * (rng.random() < 0.95) for each in taps]
         x_last = rng.random() < 0.6
-        y_last = x_last != (direction is solvers.BACKWARD_WEIGHT and rng.random() < 0.1)
+        y_last = x_last != (direction is not solvers.FORWARD and rng.random() < 0.1)
+        has_two_formats = inputs > groups and max(taps) > 1 and direction is not solvers.BACKWARD_WEIGHT
+        weights_last = has_two_formats and x_last and rng.random() < 0.7
+        threads = rng.choice([1, *[CORES] * 4])
         for _ in range(30):
             side = rng.choice(SIDES) + (rng.random() < 0.15)
             x = (rng.choice([1, 1, 2, 2, 4, 8]), inputs, rng.choice([2, 4, 8, 13, 16, 32, 64]), side, side)
@@ -83,7 +89,7 @@ def draw_problem(seed, direction):
                 LEAST_FLOPS <= geometry.flops <= MOST_FLOPS
                 and sum(map(math.prod, geometry[:3])) <= MOST_ELEMENTS
             ):
-                return problem_of(geometry, x_last, y_last, False, thread_count())
+                return problem_of(geometry, x_last, y_last, weights_last, threads)
 
 
 def cases(purpose, count, seconds):
@@ -101,6 +107,7 @@ def remembered(path, purpose, options, measure):
     results = json.loads(path.read_text()) if path.exists() else {}
     for index, direction, problem in cases(purpose, options.shapes, options.seconds):
         if (name := f"{direction.name} {index}") not in results:
+            torch.set_num_threads(problem.threads)  # PyTorch's routine is a rival.
             results[name] = measure(direction, solvers.made_up(direction, problem._asdict()))
             path.write_text(json.dumps(results))
             print(name, tuple(problem), results[name], flush=True)
@@ -140,7 +147,7 @@ def ship(options):
 
 def score(options):
     def measure(direction, arguments):
-        op = getattr(solvers, direction.name.removeprefix("conv3d").strip("_") or "forward")
+        op = solvers.OPS[direction.name]
         with tw.options(mode="serve", store=options.work / "empty.db"):
             served = op.resolve(*arguments)
         with tw.options(mode="tune", store=options.work / "unseen.db", budget=FULL_BUDGET):
@@ -174,10 +181,12 @@ if __name__ == "__main__":
     )
     parser.add_argument("step", choices=["tune", "ship", "score"])
     parser.add_argument("work", type=Path)
-    parser.add_argument("--shapes", type=int, help="for each direction: 104 to tune, and 15 to score")
+    parser.add_argument("--shapes", type=int, help="for each direction: 72 to tune, and 12 to score")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no shape after this long")
     options = parser.parse_args()
-    options.shapes = options.shapes or (15 if options.step == "score" else 104)
+    if "OMP_PROC_BIND" in os.environ or "OMP_PLACES" in os.environ:
+        parser.error("Unset OMP_PROC_BIND and OMP_PLACES. They would pin every trial's threads to one core.")
+    options.shapes = options.shapes or (12 if options.step == "score" else 72)
     options.work.mkdir(parents=True, exist_ok=True)
     logging.getLogger("tunewell").setLevel(logging.ERROR)  # The misses are meant.
     tw.configure(home=options.work / "home")

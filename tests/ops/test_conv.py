@@ -11,6 +11,9 @@ from torch.testing import assert_close
 
 import tunewell as tw
 from tunewell import ops
+from tunewell.ops.conv import solvers
+from tunewell.ops.conv.geometry import geometry_of
+from tunewell.ops.conv.problem import problem_of
 
 pytestmark = pytest.mark.usefixtures("primed")
 
@@ -130,6 +133,27 @@ def test_tuning_is_not_misled_by_the_callers_data_and_happens_once(spent):
     assert_close(y, torch.conv3d(x, w, padding=1, groups=8), equal_nan=True)
 
 
+def test_pytorchs_routine_is_a_rival_and_pointwise_layers_share_their_binaries(spent):
+    def tuned(*shapes):
+        problem = problem_of(geometry_of(*shapes), True, True, False, torch.get_num_threads())
+        tried = solvers.forward.resolve(*solvers.made_up(solvers.FORWARD, problem._asdict())).measurements
+        return {(each.config["solver"], each.status) for each in tried}
+
+    assert tuned((1, 8, 3, 5, 6), (8, 8, 1, 1, 1)) == {("pointwise", "ok"), ("pytorch", "ok")}
+    assert spent("compiles")
+    tuned((2, 24, 2, 7, 7), (54, 24, 1, 1, 1), 2)
+    assert spent("compiles") == 0
+    assert ("pytorch", "ok") in tuned((1, 16, 3, 5, 6), (16, 8, 3, 3, 3), 1, 1, 1, 2)  # Most solvers fit it.
+
+
+def test_a_search_leaves_nothing_to_check_and_autocast_changes_nothing(spent):
+    x, w = numbers((2, 24, 2, 7, 7), (54, 24, 1, 1, 1))
+    with torch.autocast("cpu"), tw.options(budget=1):
+        y = ops.conv3d(x.contiguous(memory_format=LAST), w)
+    assert torch.equal(y, ops.conv3d(x.contiguous(memory_format=LAST), w))
+    assert (spent("searches"), spent("checks")) == (1, 0)
+
+
 def test_each_number_of_threads_has_its_own_decision(spent, set_threads):
     x, w = numbers((1, 8, 3, 5, 6), (8, 1, 3, 3, 3))
     with tw.options(budget=1):
@@ -145,6 +169,7 @@ def test_each_number_of_threads_has_its_own_decision(spent, set_threads):
         ((1, 16, 3, 6, 9), (16, 16, 3, 3, 3), {"padding": 1}),  # Winograd runs.
         ((2, 6, 3, 6, 7), (6, 1, 3, 3, 3), {"padding": 1, "stride": (1, 2, 2), "groups": 6}),
         ((1, 17, 2, 3, 7), (19, 17, 1, 1, 1), {}),
+        ((1, 3, 2, 3, 7), (5, 3, 1, 1, 3), {"padding": 1}),  # Some outputs meet only padding.
     ],
 )
 def test_values_that_are_not_finite_are_pytorchs(untuned, x_shape, w_shape, window):

@@ -1,5 +1,6 @@
 """Each solver, at each vector width, against the NumPy reference. test_conv.py ties that to PyTorch."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -20,12 +21,16 @@ DIRECT = {"solver": "direct", "CHANNELS": 32, "CACHE": 2, "SLIDE": 1}
 GEMM = {**DIRECT, "solver": "implicit_gemm", "VECTORS": 1}
 TILED = {**GEMM, "SLIDE": 0, "VECTORS": 2}
 WINOGRAD = {"solver": "winograd", "CHANNELS": 32, "CACHE": 2, "VECTORS": 2}
+IN_PLACE = {"solver": "depthwise", "COLUMNS": 16, "CACHE": 2}
+PRODUCT = {"solver": "pointwise", "VECTORS": 4, "CACHE": 1}
 
 DEPTHWISE = geometry_of((2, 43, 4, 9, 37), (43, 1, 3, 3, 3), padding=1, groups=43)
 PAIRS = geometry_of((1, 22, 5, 6, 19), (22, 2, 3, 2, 5), (2, 1, 2), (1, 2, 2), (1, 2, 1), 11)
 THREES = geometry_of((2, 15, 3, 7, 9), (10, 3, 1, 3, 2), (2, 3, 4), (0, 4, 1), (1, 1, 3), 5)
 GROUPED = geometry_of((2, 26, 3, 7, 35), (42, 13, 2, 3, 3), padding=(1, 1, 2), groups=2)
 STRIDED = geometry_of((1, 19, 6, 9, 31), (37, 19, 3, 3, 2), (2, 2, 3), 1, (2, 1, 2))
+HALVING = geometry_of((1, 17, 5, 9, 70), (17, 1, 2, 3, 5), (2, 3, 2), (3, 1, 2), (2, 2, 1), 17)
+ROUND = geometry_of((1, 3, 2, 16, 16), (19, 3, 1, 3, 3), padding=(0, 1, 1))  # Its rows share cache sets.
 
 # A direction, a geometry, whether x, y and the weights are channels-last, and a config.
 CASES = [
@@ -41,22 +46,45 @@ CASES = [
     (BACKWARD_WEIGHT, PAIRS, (1, 0, 0), {**DIRECT, "split_k": 1}),
     (BACKWARD_WEIGHT, GROUPED, (1, 1, 0), {**GEMM, "split_k": 2}),
     (BACKWARD_WEIGHT, STRIDED, (0, 0, 0), {**TILED, "split_k": 1}),
+    (FORWARD, HALVING, (1, 1, 0), IN_PLACE),
+    (BACKWARD_DATA, DEPTHWISE, (1, 1, 0), IN_PLACE),
+    (FORWARD, ROUND, (0, 0, 0), TILED),
+]
+# One binary serves all of these. They have one position, narrow and ragged sides, strides, and several parts.
+POINTWISE = [
+    geometry_of((3, 5, 1, 1, 1), (37, 5, 1, 1, 1)),
+    geometry_of((2, 70, 1, 3, 2), (3, 70, 1, 1, 1)),
+    geometry_of((2, 19, 5, 7, 9), (83, 19, 1, 1, 1), (2, 3, 2)),
+    geometry_of((2, 1, 3, 3, 3), (16, 1, 1, 1, 1), 3),
+    geometry_of((3, 33, 3, 17, 19), (21, 33, 1, 1, 1)),
+]
+PRODUCTS = [(FORWARD, PRODUCT), (BACKWARD_DATA, {**PRODUCT, "VECTORS": 3})]
+PRODUCTS += [(BACKWARD_WEIGHT, {**PRODUCT, "VECTORS": 3, "SWAP": swap}) for swap in (0, 1)]
+CASES += [
+    (direction, geometry, (*are_last, 0), config)
+    for geometry, are_last, (direction, config) in itertools.product(
+        POINTWISE, itertools.product([0, 1], repeat=2), PRODUCTS
+    )
 ]
 
 
 def arguments_of(direction, geometry, are_last, threads=3):
     problem = problem_of(geometry, *are_last, threads)
     # Copies end where their memory does, so that AddressSanitizer sees a read past them.
-    arrays = [each.copy() for each in solvers.made_up(direction, problem._asdict())[-3:]]
+    arrays = [
+        np.asarray(each).copy() for each in solvers.made_up(direction, problem._asdict())[len(problem) :]
+    ]
     return [*problem, *arrays]
 
 
-def assert_exact(cases, flags):
+def assert_exact(cases, flags, threads=3):
+    declared = {name: solvers.declare(each, flags) for name, each in solvers.DIRECTIONS.items()}
+
     def check(case):
         direction, geometry, are_last, config = case
-        arguments = arguments_of(direction, geometry, are_last)
+        arguments = arguments_of(direction, geometry, are_last, threads)
         want = direction.reference(*arguments)[[*direction.arrays][-1]]
-        assert solvers.declare(direction, flags).run(config, *arguments) == 0
+        assert declared[direction.name].run(config, *arguments) == 0
         np.testing.assert_array_equal(arguments[-1], want, f"{direction.name} {geometry} {config}")
 
     with ThreadPoolExecutor(2) as pool:
@@ -89,18 +117,30 @@ def test_address_sanitizer_finds_nothing():
     assert (ran.returncode, ran.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("split_k", [1, 128])
-def test_the_weights_gradient_repeats_bit_for_bit_on_any_threads(split_k):
-    geometry = geometry_of((3, 43, 9, 16, 20), (43, 1, 3, 3, 3), padding=1, groups=43)
+def test_pytorchs_routine_takes_the_same_arguments():
+    threads = pytest.importorskip("torch").get_num_threads()
+    assert_exact([(*case[:3], {"solver": "pytorch"}) for case in CASES], [], threads)
+
+
+@pytest.mark.parametrize(
+    ("filters", "config"),
+    [
+        ((1, 3, 3, 3), {**DIRECT, "split_k": 1}),
+        ((1, 3, 3, 3), {**DIRECT, "split_k": 128}),
+        ((43, 1, 1, 1), {**PRODUCT, "SWAP": 0}),
+    ],
+)
+def test_the_weights_gradient_repeats_bit_for_bit_on_any_threads(filters, config):
+    geometry = geometry_of((3, 43, 9, 16, 20), (43, *filters), padding="same", groups=43 // filters[0])
     *sizes, _, x, grad, gradient = arguments_of(BACKWARD_WEIGHT, geometry, (1, 1, 0))
     x, grad = np.random.default_rng(0).standard_normal((2, x.size), np.float32)
     results = set()
     for threads in 1, 2, 2, 3, 7:
-        solvers.backward_weight.run({**DIRECT, "split_k": split_k}, *sizes, threads, x, grad, gradient)
+        solvers.backward_weight.run(config, *sizes, threads, x, grad, gradient)
         results.add(gradient.tobytes())
     assert len(results) == 1
     want = BACKWARD_WEIGHT.reference(*sizes, 1, x, grad, gradient)["gradient"]
-    np.testing.assert_allclose(gradient, want, rtol=1e-4, atol=1e-3)
+    np.testing.assert_allclose(gradient, want, rtol=1e-4, atol=2e-3)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import io
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,25 +13,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tunewell as tw
-from tunewell import ops
 from tunewell.core.options import current_options
+from tunewell.ops import directions
 from tunewell.ops.torch import Conv3d
 
 pytestmark = pytest.mark.usefixtures("primed")
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The operators that ran, untuned. They are the real ones."""
-    ran = []
-
-    def noted(name, function):
-        return lambda *args, **keywords: ran.append(name) or function(*args, **keywords)
-
-    for name in "conv3d", "conv3d_backward_data", "conv3d_backward_weight":
-        monkeypatch.setattr(ops, name, noted(name, getattr(ops, name)))
-    with tw.options(mode="serve"):
-        yield ran
 
 
 def pair(*args, **keywords):
@@ -59,7 +46,7 @@ def test_it_trains_as_pytorchs_does(size, shape, keywords, calls):
     stock, ours = pair(4, 6, size, **keywords)
     x = torch.randn(shape)
     assert_close(step(ours, x), step(stock, x), rtol=1e-4, atol=1e-4)
-    assert calls == ["conv3d", "conv3d_backward_data", "conv3d_backward_weight"]
+    assert calls == ["forward", "backward_weight", "backward_data"]
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate"])
@@ -69,13 +56,27 @@ def test_each_padding_mode_and_channels_last(mode, calls):
     with torch.inference_mode():
         y = ours(x)
     assert_close(y, stock(x))
-    assert y.is_contiguous(memory_format=torch.channels_last_3d) and calls == ["conv3d"]
+    assert y.is_contiguous(memory_format=torch.channels_last_3d) and calls == ["forward"]
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_an_input_of_one_channel_has_the_format_that_pytorch_gives_it(taps, calls):
+    for of_model, of_input in itertools.product([torch.contiguous_format, torch.channels_last_3d], repeat=2):
+        stock, ours = (each.to(memory_format=of_model) for each in pair(1, 6, taps))
+        x = torch.randn(2, 1, 4, 5, 6).to(memory_format=of_input)
+        assert_close(ours(x), stock(x), check_stride=True)
+
+
+def test_the_inputs_gradient_has_the_inputs_format(calls):
+    x = torch.randn(2, 4, 3, 4, 5).to(memory_format=torch.channels_last_3d).requires_grad_()
+    y = pair()[1](x)
+    assert torch.autograd.grad(y, x, torch.ones(y.shape))[0].stride() == x.stride()
 
 
 def test_only_the_wanted_gradients_are_computed(calls):
     _, ours = pair(padding="valid")
     ours(torch.randn(1, 4, 3, 4, 5)).sum().backward()
-    assert calls == ["conv3d", "conv3d_backward_weight"]
+    assert calls == ["forward", "backward_weight"]
     assert_close(ours.bias.grad, torch.full([6], 6.0))
 
 
@@ -115,6 +116,7 @@ USES = {
     "vmap": lambda module, x: torch.vmap(module)(x),
     "jacobian": lambda module, x: torch.autograd.functional.jacobian(module, x, vectorize=True),
     "compile": lambda module, x: step(torch.compile(module, fullgraph=True, backend="aot_eager"), x),
+    "compiled vmap": lambda module, x: torch.compile(torch.vmap(module), backend="aot_eager")(x),
     "script": lambda module, x: torch.jit.script(module)(x),
     "trace": lambda module, x: torch.jit.trace(module, x.cos(), check_trace=False)(x),
     "fx": lambda module, x: torch.fx.symbolic_trace(torch.nn.Sequential(module))(x),
@@ -143,8 +145,8 @@ def seeds(monkeypatch):
     def noted(function):
         return lambda *args, **keywords: seen.append(current_options().seed) or function(*args, **keywords)
 
-    for name in "conv3d", "conv3d_backward_data", "conv3d_backward_weight":
-        monkeypatch.setattr(ops, name, noted(getattr(ops, name)))
+    for name in "forward", "backward_data", "backward_weight":
+        monkeypatch.setattr(directions, name, noted(getattr(directions, name)))
     tw.configure(mode="serve")
     return seen
 

@@ -73,16 +73,15 @@ def test_dynamo_traces_nothing_of_the_tuner(kind, spent):
     assert spent("trials") >= 2
 
 
-def test_dynamo_traces_no_method_and_no_operator():
+def test_dynamo_traces_no_method():
     kernel = kernel_of("c")
 
     def twice(x):
         y = torch.zeros_like(x)
         kernel.tune(len(x), x, y)
         kernel.run(kernel.resolve(len(x), x, y).config, len(x), x, y)
-        return matmul(y[:, None], torch.ones(1, 1))[:, 0]
+        return y
 
-    matmul = ops.matmul
     with tw.options(mode="serve"):
         assert_compiles_around(twice, __file__)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tunewell.ops.convolution import conv3d, conv3d_backward_data, conv3d_backward_weight
-    from tunewell.ops.gemm import matmul
+    from tunewell.ops.multiplication import matmul
 
 __all__ = ["conv3d", "conv3d_backward_data", "conv3d_backward_weight", "matmul"]
 
@@ -23,7 +23,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".torch", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(".gemm" if name == "matmul" else ".convolution", __name__)
+    module = importlib.import_module(".multiplication" if name == "matmul" else ".convolution", __name__)
     globals()[name] = getattr(module, name)
     return globals()[name]
 

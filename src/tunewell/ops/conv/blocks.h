@@ -11,16 +11,7 @@
 // The kernel says how many target columns a tile may have (MOST_TILE), how many positions a block may have
 // (MOST_POSITIONS), and whether a block may have several planes (THICK).
 
-#include <stddef.h>
-
 #include "winograd.h"
-
-#ifdef _OPENMP
-int omp_get_thread_num(void), omp_get_num_threads(void);
-#else
-#define omp_get_thread_num() 0
-#define omp_get_num_threads() 1
-#endif
 
 #define BUDGET (CACHE * 1024L / 4)
 
@@ -72,11 +63,6 @@ typedef struct {
 
 INLINE Range piece(long index, long size, long whole) {
     return size >= whole ? (Range){0, whole} : (Range){index * size, MIN(size, whole - index * size)};
-}
-
-INLINE Range share(long part, long parts, long whole) {
-    long first = whole * part / parts;
-    return (Range){first, whole * (part + 1) / parts - first};
 }
 
 INLINE Chunk chunk_at(long index) {
@@ -210,11 +196,6 @@ INLINE void fill_window(Block *block, Range slabs, const float *source, long sam
     block->unpacked = MAX(block->unpacked, last + 1);
 }
 
-// Waking other threads takes as long as about this many vector operations.
 INLINE int repays_threads(long samples) {
-    return samples * (double)TARGET_VOLUME * SLABS * PANELS * (PANEL_WEIGHTS / LANES + 8) > 100000;
+    return samples * (double)TARGET_VOLUME * SLABS * PANELS * (PANEL_WEIGHTS / LANES + 8) > LEAST_SHARED;
 }
-
-// Memory from `malloc`, which is quicker to reuse than that from `aligned_alloc`.
-INLINE void *reserve(size_t bytes) { return __builtin_malloc(bytes + 63); }
-INLINE void *aligned(void *memory) { return (char *)memory + -(size_t)memory % 64; }

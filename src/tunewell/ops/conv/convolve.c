@@ -9,6 +9,8 @@ enum {
     MOST_POSITIONS = 2048,
     THICK = 0,
     IS_ONE_RUN = RUN == K_W && PHASES == 1,
+    // Whether a vector that would overhang a group's channels moves back, so that it can be stored whole.
+    MOVES_BACK = TARGET_LAST && !DIRECT && !WINOGRAD && OUT > LANES && OUT % PANEL,
 };
 
 #include "blocks.h"
@@ -43,6 +45,7 @@ typedef TAPS_ALONG(H) RowTaps;
 typedef struct {
     FLOATS(window, CHUNK_SLABS * WINDOW_SLAB);
     FLOATS(weights, CHUNK_SLABS * CHUNK_PANELS * PANEL_WEIGHTS);
+    FLOATS(biases, (CHUNK_SLABS * CHUNK_PANELS + 1) * PANEL);  // The last panel is zeros.
     FLOATS(staged, (long)ROWS * SPREAD * COLUMNS * PANEL);  // results that cannot be stored as whole vectors
     TAPS_ALONG(D) planes;
     RowTaps rows[ROWS];
@@ -51,8 +54,14 @@ typedef struct {
     int has_non_finite;
 } Scratch;
 
+// Of a panel's vector, counted from the panel's first channel.
+INLINE long first_lane(long index, long channels) {
+    return MOVES_BACK ? MIN(index * LANES, channels - LANES) : index * LANES;
+}
+
 // `weights` is [output][input][tap], or with `weights_last` [output][tap][input].
-OUTLINE void pack_weights(const float *weights, long weights_last, Range channels, float *to) {
+OUTLINE void pack_weights(const float *weights, long weights_last, const float *bias, Range channels, float *to,
+                          float *to_bias) {
     long tap_step = weights_last ? X_C : 1, input_step = weights_last ? 1 : TAPS;
     long output_step = (long)X_C * TAPS, in_step = BACKWARD ? output_step : input_step;
     // Whichever axis lies together is read in runs.
@@ -61,7 +70,8 @@ OUTLINE void pack_weights(const float *weights, long weights_last, Range channel
     for (long v = 0; v < PANEL; v += LANES) {
         long rows[LANES];
         for (long l = 0; l < LANES; l++) {
-            long channel = channels.first + MIN(v + l, channels.count - 1);
+            long channel = channels.first + MIN(first_lane(v / LANES, channels.count) + l, channels.count - 1);
+            to_bias[v + l] = bias[channel];
             rows[l] = BACKWARD ? channel / OUT * IN * output_step + channel % OUT * input_step
                                : channel * output_step;
         }
@@ -98,9 +108,9 @@ typedef struct {
 } View;
 
 typedef struct {
-    const float *source, *weights;
+    const float *source, *weights, *bias;
     View target;
-    long rows, columns;
+    long rows, columns, channels;
 } Strip;
 
 // `width` columns of one phase, in every row of the band. Inlined, so that the sums are registers.
@@ -109,7 +119,7 @@ INLINE void compute_strip(int width, Scratch *scratch, Strip strip) {
         fetch_ahead(&scratch->ahead);
         vector sums[TILE][PANEL_VECTORS];
         UNROLLED for (int t = 0; t < width; t++) {
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = (vector){0};
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = ((const vector *)strip.bias)[v];
         }
         const RowTaps *rows = &scratch->rows[row];
         for (const Tap *d = scratch->planes.at; d < scratch->planes.at + scratch->planes.count; d++) {
@@ -124,7 +134,8 @@ INLINE void compute_strip(int width, Scratch *scratch, Strip strip) {
         float *to = strip.target.at + row * strip.target.row_step;
         UNROLLED for (int t = 0; t < width; t++, to += strip.target.column_step) {
             if (!WINOGRAD && TARGET_W % PHASES && t >= strip.columns) break;
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) ((vector *)to)[v] = sums[t][v];
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+                *(vector *)(to + first_lane(v, strip.channels)) = sums[t][v];
         }
     }
 }
@@ -158,14 +169,16 @@ OUTLINE void store_staged(const float *staged, const Block *block, long channels
 }
 
 INLINE void compute_panel(Scratch *scratch, const Block *block, const float *slab, const float *weights,
-                          Range channels, float *target) {
+                          const float *bias, Range channels, float *target) {
     target += target_offset(block, block->planes.first, channels.first);
-    int is_staged = !TARGET_LAST || channels.count < PANEL;
+    int is_staged = !TARGET_LAST || (!MOVES_BACK && channels.count < PANEL);
     View result = is_staged ? (View){scratch->staged, COLUMNS * PANEL, PANEL}
                             : (View){target, (long)TARGET_W * TARGET_C, TARGET_C};
     View sums = WINOGRAD ? (View){scratch->staged, SPREAD * COLUMNS * PANEL, PANEL} : result;
     long width = block->columns.count, columns = CEIL(width, PHASES);
     for (long phase = 0; phase < (WINOGRAD ? 4 : MIN(PHASES, width)); phase++) {
+        // Both of Winograd's columns add the second term once.
+        const float *start = WINOGRAD && phase != 1 ? scratch->biases + CHUNK_SLABS * CHUNK_PANELS * PANEL : bias;
         if (WINOGRAD) {
             scratch->columns.at[0] = (Tap){phase * PITCH, phase * IN * PANEL};
         } else {
@@ -176,8 +189,8 @@ INLINE void compute_panel(Scratch *scratch, const Block *block, const float *sla
             long column = phase + t * PHASES * SPREAD;
             View to = {sums.at + column * sums.column_step, sums.row_step,
                        sums.column_step * PHASES * SPREAD};
-            Strip strip = {slab + t * STEP * PITCH, weights, to, block->rows.count,
-                           CEIL(width - column, PHASES)};
+            Strip strip = {slab + t * STEP * PITCH, weights, start, to, block->rows.count,
+                           CEIL(width - column, PHASES), channels.count};
             if (!TAIL || t + TILE <= columns) compute_full_strip(scratch, &strip);
             else compute_last_strip(scratch, &strip);
         }
@@ -190,11 +203,13 @@ INLINE void compute_panel(Scratch *scratch, const Block *block, const float *sla
 }
 
 OUTLINE void compute_chunk(Scratch *scratch, Chunk chunk, Range sheets, long samples, const float *source,
-                           const float *weights, long weights_last, float *target) {
+                           const float *weights, long weights_last, const float *bias, float *target) {
     long panels = chunk.slabs.count * chunk.panels.count;
     for (long p = 0; p < panels; p++) {
-        pack_weights(weights, weights_last, chunk_channels(chunk, p), scratch->weights + p * PANEL_WEIGHTS);
+        pack_weights(weights, weights_last, bias, chunk_channels(chunk, p), scratch->weights + p * PANEL_WEIGHTS,
+                     scratch->biases + p * PANEL);
     }
+    __builtin_memset(scratch->biases + CHUNK_SLABS * CHUNK_PANELS * PANEL, 0, sizeof(float) * PANEL);
     scratch->has_non_finite |= has_non_finite(scratch->weights, panels * PANEL_WEIGHTS);
     for (Block block = {0}; take_block(&block, &sheets);) {
         fill_window(&block, chunk.slabs, source, samples, scratch->window);
@@ -208,7 +223,8 @@ OUTLINE void compute_chunk(Scratch *scratch, Chunk chunk, Range sheets, long sam
         }
         for (long p = 0; p < panels; p++) {
             compute_panel(scratch, &block, scratch->window + p / chunk.panels.count * WINDOW_SLAB,
-                          scratch->weights + p * PANEL_WEIGHTS, chunk_channels(chunk, p), target);
+                          scratch->weights + p * PANEL_WEIGHTS, scratch->biases + p * PANEL,
+                          chunk_channels(chunk, p), target);
         }
     }
 }
@@ -217,23 +233,22 @@ OUTLINE void compute_chunk(Scratch *scratch, Chunk chunk, Range sheets, long sam
 int convolve(long n, long groups, long x_c, long y_c, long x_d, long x_h, long x_w, long k_d, long k_h,
              long k_w, long s_d, long s_h, long s_w, long p_d, long p_h, long p_w, long l_d, long l_h,
              long l_w, long x_last, long y_last, long weights_last, long threads, const float *source,
-             const float *weights, float *target) {
+             const float *weights, const float *bias, float *target) {
     long sheets = sheet_count(n);
     int outcome = 0;
 #pragma omp parallel num_threads(threads) if (repays_threads(n)) reduction(| : outcome)
     {
-        long thread = omp_get_thread_num(), team = omp_get_num_threads();
+        long team = omp_get_num_threads();
         // Sharing every chunk evens the load out, but then each thread packs all the weights.
         int shares_chunks = sheets >= 4 * team && n * TARGET_VOLUME >= 2048 * team;
-        Range own = share(thread, team, shares_chunks ? sheets : CHUNKS * sheets);
+        Range own = own_share(shares_chunks ? sheets : CHUNKS * sheets);
         void *memory = reserve(sizeof(Scratch));
         Scratch *scratch = aligned(memory);
         if (memory) list_lines(&scratch->ahead), scratch->has_non_finite = 0;
         for (long chunk = 0; memory && chunk < CHUNKS; chunk++) {
-            long first = own.first - (shares_chunks ? 0 : chunk * sheets);
-            Range part = {MAX(first, 0), MIN(first + own.count, sheets) - MAX(first, 0)};
+            Range part = overlap(own, shares_chunks ? 0 : chunk * sheets, sheets);
             if (part.count > 0)
-                compute_chunk(scratch, chunk_at(chunk), part, n, source, weights, weights_last, target);
+                compute_chunk(scratch, chunk_at(chunk), part, n, source, weights, weights_last, bias, target);
         }
         outcome = !memory ? NO_MEMORY : scratch->has_non_finite ? NOT_FINITE : 0;
         __builtin_free(memory);

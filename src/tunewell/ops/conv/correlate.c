@@ -218,5 +218,8 @@ int correlate(long n, long groups, long x_c, long y_c, long x_d, long x_h, long 
         __builtin_free(memory);
     }
     __builtin_free(shared);
+    // A row of the output that meets only padding is passed over, so the sums do not show what it holds.
+#define MAY_MISS(A) (P_##A > REACH(A) || L_##A > X_##A)
+    if ((MAY_MISS(D) || MAY_MISS(H)) && has_non_finite(grad, n * TARGET_VOLUME * TARGET_C)) outcome |= NOT_FINITE;
     return outcome;
 }

@@ -64,9 +64,8 @@ def _checked(
     if 0 in x[1:] or 0 in w:
         raise tw.ArgumentError(f"The input is {x} and the weight is {w}, but only the batch may be empty.")
     groups = _groups(groups, x, w)
-    stride, dilation = _triple("stride", stride, 1), _triple("dilation", dilation, 1)
-    reaches = [(taps - 1) * step + 1 for taps, step in zip(w[2:], dilation, strict=True)]
-    padding = _named(padding, reaches, stride) if isinstance(padding, str) else _triple("padding", padding, 0)
+    stride, padding, dilation = window_of(w, stride, padding, dilation)
+    reaches = _reaches(w, dilation)
     y = [x[0], w[0]]
     for axis, size, reach, step, pad in zip(_AXES, x[2:], reaches, stride, padding, strict=True):
         if reach > size + 2 * pad:
@@ -84,6 +83,20 @@ def _checked(
 
 
 _remembered = functools.lru_cache(4096, typed=True)(_checked)
+
+
+def window_of(
+    weight_shape: Sequence[int], stride: Steps, padding: Steps | str, dilation: Steps
+) -> tuple[Shape, Shape, Shape]:
+    """The stride, padding and dilation, each as three integers."""
+    stride, dilation = _triple("stride", stride, 1), _triple("dilation", dilation, 1)
+    if isinstance(padding, str):
+        return stride, _named(padding, _reaches(weight_shape, dilation), stride), dilation
+    return stride, _triple("padding", padding, 0), dilation
+
+
+def _reaches(weight_shape: Sequence[int], dilation: Shape) -> list[int]:
+    return [(taps - 1) * step + 1 for taps, step in zip(weight_shape[2:], dilation, strict=True)]
 
 
 def _integers(values: Any) -> Shape | None:
@@ -104,7 +117,7 @@ def _shape(name: str, given: Any, leading: str) -> Shape:
 
 
 def _triple(name: str, given: Any, least: int) -> Shape:
-    values = _integers([given]) or _integers(given)
+    values = _integers(given) if isinstance(given, tuple | list) else _integers([given]) or _integers(given)
     if values is None or len(values) not in (1, 3) or min(values) < least:
         raise tw.ArgumentError(
             f"{name} must be an integer of {least} or more, or three of them (depth, height, width), "

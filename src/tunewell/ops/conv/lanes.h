@@ -63,8 +63,10 @@ typedef union {
 
 #ifdef __clang__
 #define SHUFFLE(a, b, F) __builtin_shufflevector(a, b, EACH_QUAD(F))
+#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, F) __builtin_shuffle(a, b, (indices){EACH_QUAD(F)})
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){__VA_ARGS__})
 #endif
 
 // Volatile, to be loaded once: when it tunes for AMD, GCC would load it again for each use.
@@ -119,6 +121,13 @@ INLINE void transpose_quads(vector v[4]) {
     v[2] = SHUFFLE(b, d, LOW_PAIRS), v[3] = SHUFFLE(b, d, HIGH_PAIRS);
 }
 
+INLINE void transpose_square(quad v[4]) {
+    quad a = PICK(v[0], v[1], 0, 4, 1, 5), b = PICK(v[0], v[1], 2, 6, 3, 7);
+    quad c = PICK(v[2], v[3], 0, 4, 1, 5), d = PICK(v[2], v[3], 2, 6, 3, 7);
+    v[0] = PICK(a, c, 0, 1, 4, 5), v[1] = PICK(a, c, 2, 3, 6, 7);
+    v[2] = PICK(b, d, 0, 1, 4, 5), v[3] = PICK(b, d, 2, 3, 6, 7);
+}
+
 // Four floats from every fourth of `rows`, side by side. GCC makes slow code of the plain form.
 INLINE vector join_quads(const float *from, const long *rows) {
 #define QUAD(q) (*(const quad *)(from + rows[q]))
@@ -157,6 +166,21 @@ INLINE void scatter_lanes(const float *from, long step, long count, float *to, l
     if (count < 4) {
         for (long l = 0; l < MIN(lanes, LANES); l++) {
             for (long j = 0; j < count; j++) to[l * row + j] = from[j * step + l];
+        }
+        return;
+    }
+    // Rows that lie a round number apart share a set of the cache, and would evict each other's lines.
+    if (__builtin_constant_p(row) && row % 512 == 0) {
+        for (long l = 0; l < MIN(lanes, LANES); l += 4) {
+            for (long next = 0; next < count; next += 4) {
+                long j = MIN(next, count - 4);
+                quad v[4];
+                UNROLLED for (int r = 0; r < 4; r++) v[r] = *(const quad *)(from + (j + r) * step + l);
+                transpose_square(v);
+                UNROLLED for (int r = 0; r < 4; r++) {
+                    if (l + r < lanes) *(quad *)(to + (l + r) * row + j) = v[r];
+                }
+            }
         }
         return;
     }

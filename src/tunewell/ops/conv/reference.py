@@ -5,6 +5,7 @@ Each function takes a solver's arguments.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from types import EllipsisType
@@ -12,34 +13,49 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
+from tunewell.core.state import ForkSafeLock, once
 from tunewell.ops.conv.geometry import Shape
 from tunewell.ops.conv.problem import Axis, Problem
 
 Floats = NDArray[np.float32]
 Index = tuple[EllipsisType | int | slice, ...]
 
+_blas = once(ThreadpoolController)
+_limiting = ForkSafeLock()
 
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """BLAS's other threads would spin on afterwards, and each search would have to wait until they stop."""
+    with _limiting, _blas().limit(limits=1, user_api="blas"):
+        yield
+
+
+@_on_one_thread()
 def forward(*arguments: Any) -> dict[str, Any]:
-    problem, (source, weights, target) = _split(arguments)
+    problem, (source, weights, bias, target) = _split(arguments)
     x = _grouped(source, problem.x_shape, problem.x_last, problem.groups)
     w = _filters(weights, problem)
-    y = np.zeros((problem.n, problem.groups, problem.y_c, *problem.y_shape[2:]), np.float32)
+    y = _filled(bias, problem.y_shape, problem.groups)
     for tap, in_x, in_y in _taps(problem):
         y[in_y] += _mixed(w[tap], x[in_x])
     return {"target": _stored(y, problem.y_last).reshape(target.shape), "return": 0}
 
 
+@_on_one_thread()
 def backward_data(*arguments: Any) -> dict[str, Any]:
-    problem, (source, weights, target) = _split(arguments)
+    problem, (source, weights, bias, target) = _split(arguments)
     y = _grouped(source, problem.y_shape, problem.y_last, problem.groups)
     w = _filters(weights, problem).swapaxes(1, 2)
-    x = np.zeros((problem.n, problem.groups, problem.x_c, *problem.x_shape[2:]), np.float32)
+    x = _filled(bias, problem.x_shape, problem.groups)
     for tap, in_x, in_y in _taps(problem):
         x[in_x] += _mixed(w[tap], y[in_y])
     return {"target": _stored(x, problem.x_last).reshape(target.shape), "return": 0}
 
 
+@_on_one_thread()
 def backward_weight(*arguments: Any) -> dict[str, Any]:
     problem, (source, grad, gradient) = _split(arguments)
     x = _grouped(source, problem.x_shape, problem.x_last, problem.groups)
@@ -65,6 +81,12 @@ def _grouped(stored: Any, shape: Shape, is_last: int, groups: int) -> Floats:
     """As (batch, group, channel, depth, height, width)."""
     plain = np.ascontiguousarray(_logical(stored, shape, is_last))
     return plain.reshape(shape[0], groups, shape[1] // groups, *shape[2:])
+
+
+def _filled(bias: Any, shape: Shape, groups: int) -> Floats:
+    """Shaped as `_grouped` gives, with each channel's bias at every position."""
+    grouped = shape[0], groups, shape[1] // groups, *shape[2:]
+    return np.full(grouped, np.asarray(bias).reshape(groups, -1, 1, 1, 1), np.float32)
 
 
 def _filters(stored: Any, problem: Problem) -> Floats:

@@ -14,6 +14,7 @@
 //   SLIDE    whether a source value, once loaded, meets all the filter's columns
 
 #include "lanes.h"
+#include "team.h"
 
 #ifndef VECTORS
 #define VECTORS 1
@@ -30,10 +31,6 @@
     (BACKWARD ? ((count) - 1 + REACH(A)) / S_##A + 1 : ((count) - 1L) * S_##A + REACH(A) + 1)
 #define FIRST_READ(A, at) (BACKWARD ? -floor_of(REACH(A) - (at) - P_##A, S_##A) : (at) * S_##A - P_##A)
 #define LAST_READ(A, at) (BACKWARD ? ((at) + P_##A) / S_##A : (at) * S_##A - P_##A + REACH(A))
-
-// What a kernel returns, as bits. Padding and Winograd's differences can turn an infinity into NaN, so a kernel
-// reports where that may have happened, and the caller computes the result again.
-enum { NO_MEMORY = 1, NOT_FINITE = 2 };
 
 INLINE long floor_of(long x, long y) { return x / y - (x % y < 0); }
 
@@ -75,10 +72,6 @@ enum {
 #define TARGET_VOLUME ((long)TARGET_D * TARGET_H * TARGET_W)
 // A panel's weights, or their gradients, are packed as [tap][source channel][PANEL].
 #define PANEL_WEIGHTS ((long)K_D * K_H * PACKED_K_W * IN * PANEL)
-
-typedef struct {
-    long first, count;
-} Range;
 
 INLINE Range panel_channels(long slab, long panel) {
     long first = DIRECT ? slab * LANES : slab * OUT + panel * PANEL;

@@ -6,7 +6,9 @@ The files in shipped/ hold for these sources and spaces. After a change, run scr
 from __future__ import annotations
 
 import functools
+import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tunewell as tw
+from tunewell.ops.allocation import empty_array
 from tunewell.ops.conv import reference, stock
 from tunewell.ops.conv.problem import Problem
 from tunewell.ops.conv.spaces import SIZES, spaces
@@ -24,6 +27,8 @@ SHIPPED = _HERE / "shipped"
 # scheduling would push the tiles out of the registers.
 _FLAGS = "-O2", "-fno-schedule-insns", "-fopenmp"
 _VALUES = np.array([-3, -2, -1, 1, 2, 3], np.float32)
+# A model has dozens of problems, and its first step waits for them all. So each tries only a few configs.
+BUDGET = 4
 _COMPILED = Problem._fields[1:-2]
 
 
@@ -39,14 +44,14 @@ class Direction(NamedTuple):
 FORWARD = Direction(
     "conv3d",
     "convolve",
-    {"source": "x", "weights": "weight", "target": "y"},
+    {"source": "x", "weights": "weight", "bias": "y_bias", "target": "y"},
     reference.forward,
     stock.forward,
 )
 BACKWARD_DATA = Direction(
     "conv3d_backward_data",
     "convolve",
-    {"source": "y", "weights": "weight", "target": "x"},
+    {"source": "y", "weights": "weight", "bias": "x_bias", "target": "x"},
     reference.backward_data,
     stock.backward_data,
     is_backward=True,
@@ -62,33 +67,58 @@ DIRECTIONS = {each.name: each for each in (FORWARD, BACKWARD_DATA, BACKWARD_WEIG
 
 
 def declare(direction: Direction, flags: Sequence[str] = (), **options: Any) -> tw.Op:
-    solvers = []
-    for name, space in spaces(direction.is_backward, direction is BACKWARD_WEIGHT).items():
-        switches = {
-            "DIRECT": name == "direct",
-            "WINOGRAD": name == "winograd",
-            "BACKWARD": direction.is_backward,
-        }
-        source = tw.C(
-            _HERE / f"{direction.entry}.c",
-            entry=direction.entry,
-            flags=[*_FLAGS, *(f"-D{macro}={on:d}" for macro, on in switches.items()), *flags],
-            constants=_constants,
-            sizes={argument: SIZES[role] for argument, role in direction.arrays.items()},
-        )
-        solvers.append(tw.Kernel(name, source, space=space, key=Problem._fields, bucket={"n": tw.pow2}))
+    def solver(name: str, source: tw.C | tw.Python, space: tw.Space) -> tw.Kernel:
+        return tw.Kernel(name, source, space=space, key=Problem._fields, bucket={"n": tw.pow2})
+
+    ours = spaces(direction.is_backward, direction is BACKWARD_WEIGHT)
     return tw.Op(
         direction.name,
-        solvers,
+        [
+            *(solver(name, _source(direction, name, flags), space) for name, space in ours.items()),
+            solver("pytorch", _pytorchs(direction), tw.Space({}, where=[stock.can_run])),
+        ],
         reference=direction.reference,
         inputs=functools.partial(made_up, direction),
         # The caller's data may be all zeros, or NaN, and would then prove nothing.
         tune_on_inputs=True,
         work=functools.partial(_work, direction),
-        budget=24,
+        budget=BUDGET,
         seconds=20,
         **options,
     )
+
+
+def _source(direction: Direction, solver: str, flags: Sequence[str]) -> tw.C:
+    own_files = {
+        "pointwise": "pointwise_weights" if direction is BACKWARD_WEIGHT else "pointwise",
+        "depthwise": "depthwise",
+    }
+    switches = {
+        "DIRECT": solver in ("direct", "depthwise"),
+        "WINOGRAD": solver == "winograd",
+        "BACKWARD": direction.is_backward,
+    }
+    return tw.C(
+        _HERE / f"{own_files.get(solver, direction.entry)}.c",
+        entry=direction.entry,
+        flags=[*_FLAGS, *(f"-D{macro}={on:d}" for macro, on in switches.items()), *flags],
+        constants=None if solver == "pointwise" else _constants,
+        sizes={argument: SIZES[role] for argument, role in direction.arrays.items()},
+    )
+
+
+def _pytorchs(direction: Direction) -> tw.Python:
+    routine, count = direction.stock, len(Problem._fields)
+
+    def solve(*arguments: Any) -> int:
+        routine(Problem(*arguments[:count]), *arguments[count:])
+        return 0
+
+    # Rivals must name their arguments alike.
+    names = *Problem._fields, *direction.arrays
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    vars(solve)["__signature__"] = inspect.Signature(parameters)
+    return tw.Python(solve, outputs=names[-1:])
 
 
 def _constants(problem: dict[str, Any]) -> dict[str, int]:
@@ -99,12 +129,21 @@ def _constants(problem: dict[str, Any]) -> dict[str, int]:
 def made_up(direction: Direction, named: Mapping[str, Any]) -> tuple[Any, ...]:
     """Small whole numbers. Their sums are exact in any order, so the check sees one missing term."""
     problem = Problem.named(named)
-    shapes = {"x": problem.x_shape, "y": problem.y_shape, "weight": problem.weight_shape}
-    counts = [math.prod(shapes[role]) for role in direction.arrays.values()]
-    random = np.random.default_rng(0)
-    # Repeating a prime number of values is quick, and lines up with no axis.
-    arrays = [np.resize(random.choice(_VALUES, 10007), count) for count in counts]
-    return *problem, *arrays
+    shapes = {
+        "x": problem.x_shape,
+        "y": problem.y_shape,
+        "weight": problem.weight_shape,
+        "x_bias": problem.x_shape[1:2],
+        "y_bias": problem.y_shape[1:2],
+    }
+    random, arrays = np.random.default_rng(0), []
+    for role in direction.arrays.values():
+        # Aligned as PyTorch's tensors are, so that the search's check holds for those.
+        arrays.append(array := empty_array([math.prod(shapes[role])]))
+        # Repeating a prime number of values is quick, and lines up with no axis.
+        array[:] = np.resize(random.choice(_VALUES, 10007), array.size)
+    torch = sys.modules.get("torch")
+    return *problem, *(map(torch.from_numpy, arrays) if torch else arrays)
 
 
 def _work(direction: Direction, named: Mapping[str, Any]) -> tuple[float, int]:
@@ -123,3 +162,4 @@ def _with_shipped(direction: Direction) -> tw.Op:
 forward = _with_shipped(FORWARD)
 backward_data = _with_shipped(BACKWARD_DATA)
 backward_weight = _with_shipped(BACKWARD_WEIGHT)
+OPS = {each.name: each for each in (forward, backward_data, backward_weight)}

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tunewell.ops.conv.geometry import Shape
 from tunewell.ops.conv.problem import Problem
+from tunewell.ops.conv.storage import strides_of
 
 
-def forward(p: Problem, source: Any, weights: Any, target: Any) -> None:
+def can_run(given: Mapping[str, Any]) -> bool:
+    """A program that does without PyTorch is not made to import it."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.get_num_threads() == given["threads"])
+
+
+def forward(p: Problem, source: Any, weights: Any, bias: Any, target: Any) -> None:
     x, w = _logical(source, p.x_shape, p.x_last), _logical(weights, p.weight_shape, p.weights_last)
-    y = sys.modules["torch"].conv3d(x, w, None, *_window(p), p.groups)
+    y = sys.modules["torch"].conv3d(x, w, _tensor(bias), *_window(p), p.groups)
     _logical(target, p.y_shape, p.y_last).copy_(y)
 
 
-def backward_data(p: Problem, source: Any, weights: Any, target: Any) -> None:
+def backward_data(p: Problem, source: Any, weights: Any, bias: Any, target: Any) -> None:
     grad, w = _logical(source, p.y_shape, p.y_last), _logical(weights, p.weight_shape, p.weights_last)
     x = _logical(target, p.x_shape, p.x_last)
-    x.copy_(_gradient(p, grad, x, w, 0))
+    sys.modules["torch"].add(_gradient(p, grad, x, w, 0), _tensor(bias).view(-1, 1, 1, 1), out=x)
 
 
 def backward_weight(p: Problem, x: Any, grad: Any, gradient: Any) -> None:
@@ -40,9 +48,12 @@ def _window(p: Problem) -> tuple[Shape, Shape, Shape]:
     return (p.s_d, p.s_h, p.s_w), (p.p_d, p.p_h, p.p_w), (p.l_d, p.l_h, p.l_w)
 
 
+def _tensor(stored: Any) -> Any:
+    if isinstance(stored, np.ndarray):
+        return sys.modules["torch"].from_numpy(stored if stored.flags.writeable else stored.copy())
+    return stored
+
+
 def _logical(stored: Any, shape: Shape, is_last: int) -> Any:
     """A tensor of PyTorch's shape over the same memory."""
-    if isinstance(stored, np.ndarray):
-        stored = sys.modules["torch"].from_numpy(stored if stored.flags.writeable else stored.copy())
-    n, c, d, h, w = shape
-    return stored.view(n, d, h, w, c).permute(0, 4, 1, 2, 3) if is_last else stored.view(shape)
+    return _tensor(stored).as_strided(shape, strides_of(shape, bool(is_last)))

@@ -9,7 +9,6 @@ import torch
 
 import tunewell as tw
 from tunewell.core.errors import MissingExtra
-from tunewell.core.pytorch import require_memory
 from tunewell.ops.conv.geometry import Geometry, Shape
 from tunewell.ops.conv_gpu.precision import allows_tf32
 
@@ -47,9 +46,6 @@ def _run(exact: tw.Op, with_tf32: tw.Op, geometry: Geometry, shape: Shape, **ope
     if left.dtype is not right.dtype or left.dtype not in _DTYPES:
         dtypes = " and ".join(f"{name} is {each.dtype}" for name, each in operands.items())
         raise tw.ArgumentError(f"{dtypes}. Convert both to one of float32, float16 and bfloat16.")
-    if torch._C._are_functorch_transforms_active():  # Triton may have won, and needs their memory.
-        for name, each in operands.items():
-            require_memory(each, name)
     if not geometry.input_shape[0]:
         return torch.zeros(shape, dtype=left.dtype, device=left.device)
     op: Callable[..., torch.Tensor] = with_tf32 if left.dtype is torch.float32 and allows_tf32() else exact

@@ -15,31 +15,11 @@ from tunewell.ops.gemm.space import repays_threads
 from tunewell.ops.threads import thread_count
 
 _FLOAT32 = np.dtype(np.float32)
-_ARRAY, _empty, _multiply = np.ndarray, np.empty, kernel.matmul
-_SMALL = 1 << 17  # multiply-adds that need only one thread
 _LARGE = 1 << 20  # elements of a result whose first touch costs more than asking for huge pages
 
 
 @untraced
-def matmul(a: Any, b: Any) -> Any:
-    """`a @ b` for float32 matrices, NumPy arrays or CPU tensors, without autograd. The result has a's kind.
-
-    The first call on a shape tunes. A transposed view is read in place; other strided views are copied.
-    """
-    # A small product takes less time than the general way's calls and look-ups, so the usual one has none.
-    if type(a) is _ARRAY is type(b) and a.dtype is _FLOAT32 is b.dtype and a.ndim == 2 == b.ndim:
-        m, k = a.shape
-        steps, n = b.shape
-        if k == steps and 0 < m * n * k < _SMALL and a.flags.carray:
-            right = b if b.flags.carray else b.T
-            if right is b or right.flags.carray:
-                c = _empty((m, n), _FLOAT32)
-                if not _multiply(m, n, k, False, right is not b, 1, a, right, c):
-                    return c
-    return _any_product(a, b)
-
-
-def _any_product(a: Any, b: Any) -> Any:
+def any_product(a: Any, b: Any) -> Any:
     left, transposed_a = _stored("a", a)
     right, transposed_b = _stored("b", b)
     (m, k), (steps, n) = a.shape, b.shape
@@ -57,7 +37,7 @@ def _any_product(a: Any, b: Any) -> Any:
         c[...] = 0
         return c
     threads = thread_count() if repays_threads(m, n, k) else 1  # Small products share a decision.
-    if _multiply(m, n, k, transposed_a, transposed_b, threads, left, right, c):
+    if kernel.matmul(m, n, k, transposed_a, transposed_b, threads, left, right, c):
         raise MemoryError("matmul found no memory for its buffers.")
     return c
 
