@@ -1,6 +1,6 @@
 """`ops.matmul`, the demo and the peaks, against NumPy's OpenBLAS with its best kernel for this CPU.
 
-python benchmarks/matmul.py [squares] [skinny] [demo]
+python benchmarks/matmul.py [small] [skinny] [large] [demo]
 """
 
 import json
@@ -24,31 +24,41 @@ import tunewell as tw  # noqa: E402
 from tunewell import ops  # noqa: E402
 
 # m, n, k, and which operands are transposed views. A linear layer's weight is one.
-SQUARES = [(1024, 1024, 1024, ""), (2048, 2048, 2048, ""), (1500, 1500, 1500, "b"), (1024, 1024, 1024, "a")]
-SKINNY = [
-    (8, 8, 8, ""),
-    (16, 16, 16, ""),
-    (32, 32, 32, "b"),
-    (64, 64, 64, ""),
-    (23, 100, 57, "a"),
-    (1, 256, 256, ""),
-    (1, 4096, 1024, ""),
-    (1, 3072, 768, "b"),
-    (2, 1000, 2048, "b"),
-    (4, 1024, 1024, ""),
-    (8, 512, 512, ""),
-    (16, 768, 3072, "b"),
-    (32, 2048, 512, ""),
-    (48, 10, 784, ""),
-    (64, 1024, 1024, ""),
-]
+SHAPES = {
+    "small": [
+        *((side, side, side, "") for side in (4, 8, 16, 64, 128, 256)),
+        (32, 32, 32, "b"),
+        (23, 100, 57, "a"),
+        (48, 10, 784, ""),
+        (1, 256, 256, ""),
+    ],
+    "skinny": [
+        (1, 4096, 1024, ""),
+        (1, 3072, 768, "b"),
+        (2048, 1, 2048, ""),
+        (2, 1000, 2048, "b"),
+        (4, 1024, 1024, ""),
+        (8, 512, 512, ""),
+        (16, 768, 3072, "b"),
+        (64, 1024, 1024, ""),
+        (4096, 48, 48, ""),
+        (1024, 1024, 16, ""),
+    ],
+    "large": [
+        (512, 512, 512, ""),
+        (1024, 1024, 1024, "a"),
+        (1500, 1500, 1500, "b"),
+        (2048, 2048, 2048, ""),
+        (4096, 4096, 4096, ""),
+    ],
+}
 SETTLING_SECONDS = 0.15  # Each side's idle threads spin for a while, and would slow the other down.
 
 
 def seconds_per_call(function, a, b, calls):
     time.sleep(SETTLING_SECONDS)
     samples = []
-    for _ in range(6):
+    while len(samples) < 2 or (len(samples) < 6 and calls * sum(samples) < 0.5):
         start = time.perf_counter()
         for _ in range(calls):
             function(a, b)
@@ -68,7 +78,7 @@ def compare(m, n, k, transposed):
     first = time.perf_counter() - start
     np.testing.assert_allclose(product, a @ b, atol=1e-4 * k**0.5)
     calls = max(1, min(2000, 2 * 10**8 // (max(m, 8) * n * k)))
-    rounds = [[seconds_per_call(each, a, b, calls) for each in (ops.matmul, np.matmul)] for _ in range(5)]
+    rounds = [[seconds_per_call(each, a, b, calls) for each in (ops.matmul, np.matmul)] for _ in range(3)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     flops = 2e-9 * m * n * k
     report(
@@ -79,11 +89,12 @@ def compare(m, n, k, transposed):
     return theirs / ours, first
 
 
-def shapes(what, listed, at_least):
+def shapes(listed):
     ratios, firsts = zip(*(compare(*each) for each in listed), strict=True)
     core = threadpoolctl.threadpool_info()[0].get("architecture", "")
-    report(f"matmul / OpenBLAS, {what}", statistics.geometric_mean(ratios), at_least=at_least, detail=core)
-    report(f"matmul: seconds of the slowest first call, {what}", max(firsts), at_most=30)
+    report("matmul / OpenBLAS, the least", min(ratios), at_least=0.95, detail=f"its {core} kernel")
+    report("matmul / OpenBLAS, the geometric mean", statistics.geometric_mean(ratios), at_least=1.2)
+    report("matmul: seconds of the slowest first call", max(firsts), at_most=30)
 
 
 def tunewell(home, *words):
@@ -112,11 +123,9 @@ def demo(home):
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["squares", "skinny", "demo"]
-    with tempfile.TemporaryDirectory() as home, tw.options(home=home):
-        if "squares" in parts:
-            shapes("large squares", SQUARES, 0.95)
-        if "skinny" in parts:
-            shapes("small and skinny", SKINNY, 1)
+    parts = sys.argv[1:] or [*SHAPES, "demo"]
+    with tempfile.TemporaryDirectory() as home, tw.options(home=os.environ.get("TUNEWELL_HOME", home)):
+        if listed := [shape for part in parts for shape in SHAPES.get(part, [])]:
+            shapes(listed)
         if "demo" in parts:
             demo(home)

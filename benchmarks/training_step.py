@@ -1,67 +1,140 @@
-"""One training step of a depthwise video block, with `tunewell.ops.torch.Conv3d` and with PyTorch's."""
+"""Whole networks after `convert`, with default options, against PyTorch. Each side has its faster format.
 
+    python benchmarks/training_step.py [NETWORK...] [eager] [compiled] [searched]
+
+It tunes in an empty home for each network and format, unless TUNEWELL_HOME names one for all.
+"""
+
+import contextlib
+import os
+import statistics
+import sys
 import tempfile
 import time
+from unittest import mock
 
 import torch
-from harness import interleaved, report
-from torch import nn
+from harness import report
+from networks import NETWORKS, build
 
 import tunewell as tw
-from tunewell.ops.torch import Conv3d
+from tunewell.ops import directions
+from tunewell.ops.torch import convert
 
-CLIP = 2, 48, 16, 28, 28  # X3D-M's second stage of blocks
-INNER = 108
-LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last_3d}
-
-
-class Block(nn.Module):
-    """X3D's inverted bottleneck. Every convolution is a `convolution`, the pointwise ones too."""
-
-    def __init__(self, convolution):
-        super().__init__()
-        self.body = nn.Sequential(
-            *(convolution(CLIP[1], INNER, 1, bias=False), nn.BatchNorm3d(INNER), nn.ReLU(inplace=True)),
-            convolution(INNER, INNER, 3, padding=1, groups=INNER, bias=False),
-            *(nn.BatchNorm3d(INNER), nn.SiLU(inplace=True)),
-            *(convolution(INNER, CLIP[1], 1, bias=False), nn.BatchNorm3d(CLIP[1])),
-        )
-
-    def forward(self, x):
-        return torch.relu(x + self.body(x))
+FORMATS = {"plain": torch.contiguous_format, "channels-last": torch.channels_last_3d}
+PARTS = "eager", "compiled", "searched"
+ROUNDS, STEPS = 7, 3
 
 
-def trainer(convolution, layout):
-    """A function that takes one step, and returns its loss."""
-    torch.manual_seed(0)
-    block = Block(convolution).to(memory_format=layout)
-    clip, target = (torch.randn(CLIP).contiguous(memory_format=layout) for _ in range(2))
-    optimizer = torch.optim.SGD(block.parameters(), lr=0.1, momentum=0.9)
+class Model:
+    """One side's network in one format. Ours has `options`."""
 
-    def step():
-        optimizer.zero_grad()
-        # As in the middle of a network, the input needs its gradient too.
-        loss = nn.functional.mse_loss(block(clip.detach().requires_grad_()), target)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+    def __init__(self, name, memory_format, options=None, is_compiled=False):
+        self.network, self.clip = build(name, memory_format)
+        self.options = options or {}
+        if options:
+            convert(self.network)
+        self.call = torch.compile(self.network, fullgraph=True) if is_compiled else self.network
+        self.optimizer = torch.optim.SGD(self.network.parameters(), lr=1e-3, momentum=0.9)
 
-    return step
+    def train(self):
+        with self._as(training=True):
+            self.optimizer.zero_grad()
+            loss = self.call(self.clip).square().mean()
+            loss.backward()
+            self.optimizer.step()
+        return loss.detach()
+
+    def infer(self):
+        with self._as(training=False), torch.no_grad():
+            return self.call(self.clip)
+
+    def _as(self, training):
+        if self.network.training != training:
+            self.network.train(training)
+        return tw.options(**self.options)
+
+
+def seconds_of(step):
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def fastest(task, *sides):
+    """For each side, its median seconds in its faster format, and that format. They take turns."""
+    samples = {(at, name): [] for at, side in enumerate(sides) for name in side}
+    for _ in range(ROUNDS):
+        for (at, name), times in samples.items():
+            # The first step of a turn finds the caches and the allocator as another model left them.
+            times += [seconds_of(getattr(sides[at][name], task)) for _ in range(1 + STEPS)][1:]
+    return [
+        min((statistics.median(samples[at, name]), name) for name in side) for at, side in enumerate(sides)
+    ]
+
+
+def share_outside_convolutions(step):
+    inside = []
+
+    def timed(function):
+        def call(*arguments):
+            start = time.perf_counter()
+            result = function(*arguments)
+            inside.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as undo:
+        for name in "forward", "backward_data", "backward_weight":
+            undo.enter_context(mock.patch.object(directions, name, timed(getattr(directions, name))))
+        whole = sum(seconds_of(step) for _ in range(ROUNDS))
+    return 1 - sum(inside) / whole
+
+
+def compare(what, task, ours, stock, target):
+    (our_time, our_format), (their_time, their_format) = fastest(task, ours, stock)
+    rest = share_outside_convolutions(getattr(ours[our_format], task))
+    detail = (
+        f"{our_time * 1e3:.1f} ms {our_format}, {their_time * 1e3:.1f} {their_format}; "
+        f"{rest:.0%} is not convolution, so at most {their_time / (rest * our_time):.1f}"
+    )
+    report(f"{what} / PyTorch", their_time / our_time, at_least=target, detail=detail)
+
+
+def measure(name, parts, folder):
+    homes = {each: os.environ.get("TUNEWELL_HOME", f"{folder}/{each}") for each in FORMATS}
+
+    def models(options=None, is_compiled=False):
+        return {
+            each: Model(name, memory_format, options and options(each), is_compiled)
+            for each, memory_format in FORMATS.items()
+        }
+
+    def default(each):
+        return {"home": homes[each]}
+
+    ours, stock = models(default), models()
+    for each in FORMATS:
+        compiles, seconds = tw.stats()["compiles"], seconds_of(ours[each].train)
+        detail = f"{tw.stats()['compiles'] - compiles} compiles"
+        report(f"{name}: seconds of the first training step, {each}", seconds, at_most=30, detail=detail)
+        stock[each].train()
+        torch.testing.assert_close(ours[each].train(), stock[each].train(), rtol=1e-3, atol=0)
+    if "eager" in parts:
+        compare(f"{name}: training step", "train", ours, stock, 3)
+        compare(f"{name}: inference", "infer", ours, stock, 1.5)
+    if "compiled" in parts:
+        torch.compiler.reset()
+        compare(f"{name}: compiled inference", "infer", models(default, True), models(None, True), 1)
+    if "searched" in parts:
+        searched = models(lambda each: default(each) | {"store": f"{homes[each]}/all.db", "budget": "all"})
+        (short, _), (full, _) = fastest("train", ours, searched)
+        report(f"{name}: training step's time / that after full searches", short / full, at_most=1.05)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as home, tw.options(home=home):
-        seconds = {}
-        for name, layout in LAYOUTS.items():
-            ours, stock = trainer(Conv3d, layout), trainer(nn.Conv3d, layout)
-            start = time.perf_counter()
-            losses = [ours()]
-            first = time.perf_counter() - start
-            torch.testing.assert_close(
-                [*losses, ours(), ours()], [stock() for _ in range(3)], rtol=1e-4, atol=0
-            )
-            times = seconds[name] = interleaved(9, ours=ours, stock=stock)
-            detail = f"{times['ours'] * 1e3:.0f}, {times['stock'] * 1e3:.0f} ms; first step {first:.0f} s"
-            report(f"training step / PyTorch, {name}", times["stock"] / times["ours"], detail=detail)
-        ours, stock = (min(each[side] for each in seconds.values()) for side in ("ours", "stock"))
-        report("training step / PyTorch, each in its faster format", stock / ours, at_least=1)
+    words = sys.argv[1:]
+    for name in [each for each in NETWORKS if each in words] or NETWORKS:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(name, [each for each in PARTS if each in words] or PARTS, folder)
