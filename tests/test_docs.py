@@ -11,12 +11,12 @@ from tools import need
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # What an example may contain, and the tool that it then needs.
-TOOLS = {"tw.OpenCL(": "pocl", "tw.HIP(": "clang-22", "template <typename": "g++"}
+TOOLS = {"tw.OpenCL(": "pocl", "tw.HIP(": "clang-22", "tw.Fortran(": "gfortran", "template <typename": "g++"}
 RUNNER = r"""
     import pathlib, re, subprocess
     scope = {"__name__": "__main__"}
     for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```$", pathlib.Path(sys.argv[1]).read_text()):
-        if name := re.match(r"(?:#|//) ([\w-]+\.\w+)\n", code):
+        if name := re.match(r"(?:#|//|!) ([\w-]+\.\w+)\n", code):
             pathlib.Path(name[1]).write_text(code)
         elif language == "python":
             exec(code, scope)

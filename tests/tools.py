@@ -17,6 +17,7 @@ import pytest
 # The programs that make up each tool, and the Debian packages that have them.
 _PACKAGED = {
     "g++": (["g++"], "g++"),
+    "gfortran": (["gfortran"], "gfortran"),
     "clang": (["clang"], "clang"),
     "clang-22": (["clang-22", "ld.lld-22"], "clang-22 lld-22"),
     "ccache": (["ccache"], "ccache"),

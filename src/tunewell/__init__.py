@@ -8,12 +8,13 @@ TYPE_CHECKING = False  # Importing `typing` takes milliseconds, in which the com
 if TYPE_CHECKING:
     from tunewell.backends.c.program import C
     from tunewell.backends.cuda.source import CUDA, HIP
+    from tunewell.backends.fortran.program import Fortran
     from tunewell.backends.opencl.source import OpenCL
     from tunewell.backends.python import Python
     from tunewell.check.standard import Tolerance
     from tunewell.core.device import Device
     from tunewell.core.errors import ArgumentError, Error, NotTuned, TuningError
-    from tunewell.core.hints import Inline, Unroll
+    from tunewell.core.hints import Flags, Inline, Unroll
     from tunewell.core.options import configure, options
     from tunewell.core.space import Space
     from tunewell.core.state import stats
@@ -31,6 +32,8 @@ __all__ = [
     "Decision",
     "Device",
     "Error",
+    "Flags",
+    "Fortran",
     "Inline",
     "Kernel",
     "NotTuned",
@@ -54,12 +57,13 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "backends.c.program": ("C",),
     "backends.cuda.source": ("CUDA", "HIP"),
+    "backends.fortran.program": ("Fortran",),
     "backends.opencl.source": ("OpenCL",),
     "backends.python": ("Python",),
     "core.state": ("stats",),
     "core.device": ("Device",),
     "core.errors": ("ArgumentError", "Error", "NotTuned", "TuningError"),
-    "core.hints": ("Inline", "Unroll"),
+    "core.hints": ("Flags", "Inline", "Unroll"),
     "core.options": ("configure", "options"),
     "core.space": ("Space",),
     "check.standard": ("Tolerance",),

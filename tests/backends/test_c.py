@@ -147,7 +147,7 @@ def test_f9_constants_see_the_dtype_and_the_order_and_actual_sizes(spent):
 def test_a_signature_stands_in_for_a_prototype_that_a_macro_hides():
     text = "#define KERNEL(name) void name(long n, double *y)\nKERNEL(fill) { while (n--) y[n] = 3; }"
     with pytest.raises(tw.Error, match="signature="):
-        tw.Kernel("fill", tw.C(text), space=ONE)(4, ones(4, "f8"))
+        tw.Kernel("fill", tw.C(text, compiler="absent"), space=ONE)(4, ones(4, "f8"))
     tw.Kernel("fill", tw.C(text, signature="void fill(long n, double *y)"), space=ONE)(4, y := ones(4, "f8"))
     assert y.sum() == 12
     with pytest.raises(tw.TuningError, match="incompatible pointer"):
@@ -310,7 +310,7 @@ def test_constants_override_a_guarded_default_and_an_unguarded_one_gets_a_warnin
 def test_a_number_of_an_unknown_type_needs_a_signature_and_a_broken_prototype_quotes_the_compiler():
     text = "#include <wchar.h>\nint k(wchar_t c) { return c; }"
     with pytest.raises(tw.Error, match=r"wchar_t.*signature="):
-        tw.Kernel("k", tw.C(text), space=ONE)(1)
+        tw.Kernel("k", tw.C(text, compiler="absent"), space=ONE)(1)
     assert tw.Kernel("k", tw.C(text, signature="int k(int c)"), space=ONE)(1) == 1
     with pytest.raises(tw.Error, match=r"(?s)compiler says.*error"):
         tw.Kernel("k", tw.C("int k(int c { return c; }"), space=ONE)(1)

@@ -19,6 +19,18 @@ void add(long n, const float *x, float *y) {
     if (FAULT == 2) y[0] = __builtin_nanf("");
 }
 """
+FORTRAN = """
+subroutine add(n, x, y) bind(c)
+  use iso_c_binding
+  integer(c_long), value :: n
+  real(c_float), intent(in) :: x(n)
+  real(c_float), intent(inout) :: y(n)
+  integer(c_long) :: last
+  last = merge(n - 1, merge(n / 2, n, FAULT == 3), FAULT == 1)
+  y(:last) = (y(:last) + x(:last)) * merge(1.000001, 1.0, FAULT == 4)
+  if (FAULT == 2) y(1) = transfer(-1, 1.0)
+end subroutine
+"""
 ON_A_GPU = """
 %s void add(long n, %s const float *x, %s float *y) {
     long i = %s, end = FAULT == 1 ? n - 1 : FAULT == 3 ? n / 2 : n;
@@ -42,12 +54,13 @@ SOURCES = {
     "gcc": lambda: tw.C(C, compiler="gcc"),
     "clang": lambda: tw.C(C, compiler="clang"),
     "c++": lambda: tw.C(C, compiler="g++"),
+    "fortran": lambda: tw.Fortran(FORTRAN),
     "python": lambda: tw.Python(python, outputs=["y"]),
     "opencl": lambda: tw.OpenCL(OPENCL, **LAUNCH),
     "cuda": lambda: tw.CUDA(fake_gpu.runnable(CUDA), **LAUNCH),
     "hip": lambda: tw.HIP(fake_gpu.runnable(CUDA), **LAUNCH),
 }
-TOOLS = {"clang": ["clang"], "c++": ["g++"], "opencl": ["pocl"], "hip": ["clang-22"]}
+TOOLS = {"clang": ["clang"], "c++": ["g++"], "fortran": ["gfortran"], "opencl": ["pocl"], "hip": ["clang-22"]}
 
 
 @pytest.fixture(scope="module")

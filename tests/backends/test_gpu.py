@@ -72,7 +72,7 @@ def test_a_symbol_s_type_comes_from_its_declaration(declaration, expected):
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
-        ("kernel void f(float4 by_value) {}", "cannot be passed.*its parts as separate numbers"),
+        ("kernel void f(float4 by_value) {}", "cannot be passed.*Wrap the function"),
         ("kernel void f(read_only image2d_t picture) {}", "image2d_t of `picture`"),
         ("kernel void f(local int *a, local int *b) {}", "several `__local` arguments"),
         ("int f(global int *y) { return 1; }", "not a kernel"),

@@ -81,7 +81,7 @@ def test_template_arguments_and_flags_decide_types():
         "void f(char *names[]) {}",
         "void f(int n, ...) {}",
         "void f(void (*callback)(int)) {}",
-        "struct s { int a; }; void f(struct s value) {}",
+        "union u { int a; }; void f(union u value) {}",
         "void f(int &out) {}",
         "void f(long double v) {}",
         "float *f(void) {}",
@@ -92,7 +92,7 @@ def test_template_arguments_and_flags_decide_types():
     ],
 )
 def test_what_cannot_be_passed_is_refused(text):
-    with pytest.raises(tw.Error, match=r"signature=|entry=|its parts"):
+    with pytest.raises(tw.Error, match=r"signature="):
         read(text)
 
 

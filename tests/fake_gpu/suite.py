@@ -12,6 +12,7 @@ import pytest
 from projects import ones, statuses
 
 import tunewell as tw
+from tunewell.backends.protocol import Reading
 from tunewell.catalog.home import Home
 from tunewell.core.options import current_options
 from tunewell.toolchain.binaries import Shelf
@@ -79,7 +80,7 @@ class Gpu(NamedTuple):
         return self.kernel("saxpy", SAXPY, {"BLOCK": blocks}, options, **geometry | keywords)
 
     def peaks(self):
-        program = self.source(SAXPY)._read("saxpy", {}, ())
+        program = self.source(SAXPY)._read(Reading("saxpy", {}, (), None))
         return program._source._probes().run(Shelf(Home(current_options().home).binaries))
 
     def ones(self, n=100, dtype=np.float32):

@@ -27,6 +27,19 @@ MOST_ENTRIES = 1 << 16  # The most in any table of the warm path.
 real_kind: Callable[[Any], int | None] = {0.0: 0, 1.0: 1}.get
 
 
+def fields_kind(kinds: Callable[[Any], int] | None, values: Any) -> Hashable:
+    """For a struct's `item()`. Each integer in it may be a size, and each real a factor."""
+    if kinds is None:
+        return None
+    values = values if isinstance(values, tuple | list) else values.tolist()
+    others = [
+        real_kind(each) if isinstance(each, float | complex | bytes) else fields_kind(kinds, each)
+        for each in values
+        if not isinstance(each, int)
+    ]
+    return kinds(tuple([each for each in values if isinstance(each, int)])), *others
+
+
 class Sensitivity(NamedTuple):
     """What about a call can make a config go wrong, beside its dtypes, layouts and numbers."""
 
@@ -231,6 +244,7 @@ class Recipe(NamedTuple):
     macros: Sequence[str]  # NAME=text
     templated: Collection[str]  # Names that a template declares too.
     flags: Sequence[str]
+    has_tuned_flags: bool
     # Each of `grid`, `block` and `shared` that follows from the config and the problem alone.
     launch: Mapping[str, Sequence[int] | int] = {}
 
@@ -242,14 +256,23 @@ class Probes(NamedTuple):
     run: Callable[[Shelf], dict[str, Any]]
 
 
+class Reading(NamedTuple):
+    """What a source is read for."""
+
+    kernel: str
+    parameters: Mapping[str, Parameter]
+    key: Collection[str]
+    shelf: Callable[[], Shelf]  # It keeps what a compiler said of the source to an earlier process.
+
+
 class Source(ABC):
     """What a user declares. Making one reads no file and starts nothing."""
 
-    def _recall(self, options: Mapping[str, Any]) -> None:  # noqa: B027 - most have nothing to recall
-        """Before `_read`, takes from home what makes reading quicker. `options` are the kernel's own."""
+    def _paired(self, parameters: Mapping[str, Parameter]) -> None:  # noqa: B027 - most need do nothing
+        """What must be done as soon as a kernel is declared with it, before any call."""
 
     @abstractmethod
-    def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> Program: ...
+    def _read(self, reading: Reading) -> Program: ...
 
 
 def declaring_module() -> Mapping[str, Any]:

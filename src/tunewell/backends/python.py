@@ -12,11 +12,20 @@ from typing import Any
 import numpy as np
 
 from tunewell.backends.accelerator import HostWithTorch, accelerator_of
-from tunewell.backends.protocol import AUTOCAST, Gate, OnMiss, Program, Sensitivity, Source, Variant, Watch
+from tunewell.backends.protocol import (
+    AUTOCAST,
+    Gate,
+    OnMiss,
+    Program,
+    Reading,
+    Sensitivity,
+    Source,
+    Variant,
+    Watch,
+)
 from tunewell.backends.warm_keys import PythonGate, autocast_dtypes
 from tunewell.core.arrays import Array, HostArray, array_of, arrays_in, is_tensor, tensor_array
 from tunewell.core.call import Call, Launching, Place
-from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.pytorch import has_memory
 from tunewell.core.records import Build, Config, digest
@@ -43,8 +52,8 @@ class Python(Source):
             None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
         )
 
-    def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> Program:
-        return _Function(kernel, self._function, self._outputs, parameters)
+    def _read(self, reading: Reading) -> Program:
+        return _Function(reading.kernel, self._function, self._outputs, reading.parameters)
 
 
 class CallerProgram(Program):

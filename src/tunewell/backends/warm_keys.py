@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tunewell.backends.protocol import MOST_ENTRIES, OnMiss, Variant, Watch, real_kind
+from tunewell.backends.protocol import MOST_ENTRIES, OnMiss, Variant, Watch, fields_kind, real_kind
 from tunewell.core.arrays import (
     SCALARS,
     array_of,
@@ -179,12 +179,15 @@ def autocast_dtypes() -> tuple[tuple[str, str], ...]:
 def _part_for(value: Any, name: str, watch: Watch) -> str | Reader | None:
     """What the key holds of such a value: a function, or expressions of `{0}` and of its kinds, `{1}`."""
     is_exact, has_kinds = name in watch.exact, watch.kinds is not None
+    if isinstance(value, np.void):  # A struct
+        is_whole = is_exact or name in watch.bucketed or not value.dtype.names
+        return "{0}.dtype, " + ("{0}.tobytes()" if is_whole else "fields_kind({1}, {0}.item())")
     if type(value) in SCALARS or isinstance(value, np.generic | np.dtype | enum.Enum | type):
         if is_exact or not has_kinds:
             return "{0}" if is_exact else None
         if name in watch.bucketed or isinstance(value, int | np.integer | np.bool_):
             return "{1}({0})"
-        return "real_kind({0})" if isinstance(value, float | np.floating) else None
+        return "real_kind({0})" if isinstance(value, float | complex | np.inexact) else None
     if isinstance(value, np.ndarray) or is_tensor(value):
         return _array_part(value, name, watch)
     if (base := base_tensor(value)) is not value:
@@ -307,6 +310,7 @@ def _may_hold_tensors(value: Any) -> bool:
 _marks = iter(range(sys.maxsize))  # Keys that different code has read never match.
 _HELPERS: dict[str, Any] = {
     "real_kind": real_kind,
+    "fields_kind": fields_kind,
     "layout": _layout,
     "peek": ctypes.c_size_t.from_address,
     "autocast_dtypes": autocast_dtypes,

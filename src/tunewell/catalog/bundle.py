@@ -170,6 +170,8 @@ def _binary(image: bytes, about: Mapping[str, Any]) -> Binary:
 def _suffix(binary: Binary) -> str:
     if is_tritons(binary):
         return _TRITON_CODE
+    if "source" in binary.about:  # A prototype
+        return ".json"
     return _GPU_CODE if "entry" in binary.about else ".so"  # Only a GPU's code names its entry.
 
 

@@ -46,7 +46,10 @@ def choose(
     # A binary serves all the configs that differ only in parameters which it ignores.
     served: dict[tuple[str, ...], dict[str, set[str]]] = {}
     found: dict[str, dict[str, Binary]] = {}
+    sources = {name.build[0] for name in wanted}
     for binary in itertools.filterfalse(is_tritons, at_hand):
+        if binary.about.get("source") in sources:  # A prototype that only a compiler could read.
+            found[binary.about["variant"]] = {"": binary}
         about, ignored = binary.about, tuple(binary.about.get("ignores", ()))
         if ignored not in served:
             served[ignored] = {}

@@ -59,6 +59,16 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
         for axis, extent in enumerate(array.shape if sensitivity.sees_extents else ()):
             note_size(f"{name}.shape[{axis}]", extent)
 
+    def note_fields(name: str, value: Any) -> None:
+        """Of a struct that a compiled kernel takes, or of a complex number."""
+        if isinstance(value, tuple | list | np.ndarray):
+            for position, each in enumerate(value.tolist() if isinstance(value, np.ndarray) else value):
+                note_fields(f"{name}[{position}]" if isinstance(value, tuple) else name, each)
+        elif isinstance(value, int):
+            note_size(name, value)
+        elif (trait := [name, real_kind(value)]) not in traits:
+            traits.append(trait)
+
     for name, value in call.named.items():
         if array := call.arrays.get(name):
             note_array(name, array)
@@ -69,6 +79,8 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
             note_size(name, int(value))
         elif isinstance(value, numbers.Real):
             traits.append([name, real_kind(value)])
+        elif call.is_for_worker and isinstance(value, np.void | numbers.Complex):
+            note_fields(name, value.item() if isinstance(value, np.generic) else value)
         else:
             found = list(visible_in(value))
             traits.append([name, type(value).__name__, None if found else problem.get(name)])

@@ -159,7 +159,7 @@ def _require_replaceable(output: Path) -> None:
 
 def _support(at_hand: list[Binary], home: Home) -> Iterator[Binary]:
     """The launcher and the stopwatch, for this architecture and for those of the other machines."""
-    found = {each.about["variant"]: each for each in at_hand if "build" not in each.about}
+    found = {each.about["variant"]: each for each in at_hand if not each.about.keys() & {"build", "source"}}
     shelf = Shelf(home.binaries, found.get)
     for name in SUPPORT_FILES:
         if binary := support_binary(name, find_compiler(None), shelf):

@@ -13,7 +13,7 @@ import typer
 from tunewell.backends.gpu.export import completed
 from tunewell.backends.gpu.program import GpuProgram
 from tunewell.backends.gpu.protocol import NoDevice
-from tunewell.backends.native.header import Winner, header
+from tunewell.backends.native.header import Winner, header, response_file
 from tunewell.cli.common import KernelArgument, say, tell
 from tunewell.cli.decisions import by_problem
 from tunewell.cli.inputs import counted_as
@@ -40,7 +40,9 @@ _Rejections = Mapping[str, Sequence[tuple[Problem, str]]]
 
 def export(
     kernel: KernelArgument,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE.h", help="The header to write.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="The header, or the .rsp file, to write.")
+    ],
     problem: Annotated[
         list[str] | None,
         typer.Option(
@@ -56,17 +58,23 @@ def export(
 ) -> None:
     """Write the winners' macros and launch geometry as a header, for a program without Python.
 
+    A .rsp file holds one winner's flags and macros, and is given to gcc, clang or gfortran as @FILE.rsp.
+
     \b
-    Example:
+    Examples:
       tunewell export kernels.py:saxpy -o saxpy_tuned.h
+      tunewell export kernels.py:saxpy --problem n=4096 -o saxpy.rsp
     """
-    if output.exists() and output.suffix.lower() not in _HEADER_SUFFIXES:
+    is_response_file = output.suffix.lower() == ".rsp"
+    if output.exists() and output.suffix.lower() not in _HEADER_SUFFIXES and not is_response_file:
         raise Error(f"{output} exists and is not a header, so it is left alone. Name a .h file with -o.")
     declaration = load_kernel(kernel)._declaration
     if not any(each.program.has_binaries for each in declaration.solvers):
         raise Error(
             f"{declaration.name} is not a compiled kernel, so it has no macros. See `tunewell show --json`."
         )
+    if is_response_file and any(isinstance(each.program, GpuProgram) for each in declaration.solvers):
+        raise Error(f"A .rsp file cannot hold the launch of {declaration.name}. Name a .h file with -o.")
     asked = [parse_assignments(text) for text in problem or ()]
     decisions = _current_decisions(declaration)
     key, part = _chosen_device(declaration, decisions, device)
@@ -85,7 +93,15 @@ def export(
             )
     if not winners:
         raise _nothing_stored(declaration, key)
-    text = header(declaration.name, key, list(winners.values()))
+    if is_response_file and len(winners) > 1:
+        problems = "; ".join(describe(each.problem) for each in winners.values())
+        raise Error(f"A .rsp file holds one winner. Choose its problem with --problem, from: {problems}.")
+    chosen = list(winners.values())
+    text = (
+        response_file(declaration.name, chosen[0])
+        if is_response_file
+        else header(declaration.name, key, chosen)
+    )
     write_whole(output, text.encode(errors="surrogateescape"), durable=True)
     say(
         f"Wrote the {'winner' if len(winners) == 1 else 'winners'} of {counted_as(len(winners), 'problem')} "

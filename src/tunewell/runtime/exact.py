@@ -9,7 +9,7 @@ from tunewell.backends.protocol import Watch
 from tunewell.catalog.layers import Catalog
 from tunewell.core.domain import SOLVER, Outline, Parameter, domain_of
 from tunewell.core.errors import BuildError, Error, did_you_mean
-from tunewell.core.hints import Unroll
+from tunewell.core.hints import Flags, Unroll
 from tunewell.core.records import Config, describe
 from tunewell.runtime.warm import WarmPath
 from tunewell.solvers.checker import Answer
@@ -74,7 +74,8 @@ def config_of(declaration: Declaration, given: Mapping[str, Any]) -> tuple[Solve
         if (position := parameter.position(value)) is not None:
             config[name] = parameter.values[position]
         elif parameter.hint and not (parameter.hint is Unroll and (value is None or type(value) is int)):
-            raise Error(f"{value!r} is no value of the hint {name}. Choose from {list(parameter.values)}.")
+            kind = "flags" if parameter.hint is Flags else "hint"
+            raise Error(f"{value!r} is no value of the {kind} {name}. Choose from {list(parameter.values)}.")
     needed = [name for name in outline.parameters if all(name in each for each in outline.listed or ())]
     if missing := [name for name in needed if name not in config]:
         raise Error(f"The config lacks {', '.join(missing)}. Give a value for each parameter of {solver}.")

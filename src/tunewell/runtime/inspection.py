@@ -35,8 +35,8 @@ def inspect(
     actual = _actual(declaration, problem)
     if not (program := solver.program).has_binaries:
         raise Error(
-            f"{solver.name} is not compiled by tunewell, so it has no assembly to inspect. Only C, CUDA, HIP "
-            "and OpenCL sources have."
+            f"{solver.name} is not compiled by tunewell, so it has no assembly to inspect. Only C, Fortran, "
+            "CUDA, HIP and OpenCL sources have."
         )
     shelf = declaration.catalog().shelf()
     try:

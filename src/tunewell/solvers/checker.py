@@ -93,7 +93,7 @@ class Checker(contextlib.ExitStack):
         if (is_default and standard.against == "default" and not standard.is_lenient) or (
             is_unchecked and (is_default or not configs.is_reproducible)
         ):
-            return self._answer(offer, variant, (point, "needs none"))
+            return self._unproven(offer, point, variant, (point, "needs none"))
         scope, sizes = configs.scope(solver, variant), configs.sizes_to_check(solver)
         # No digest sees all that a Python function runs, so its evidence counts once it has passed here.
         is_unseen = (
@@ -106,7 +106,7 @@ class Checker(contextlib.ExitStack):
         if found.verdict in needs_check:
             if is_default and offer.origin == "default" and not self._has_refused:
                 # It runs as it would with no tuner, so it need not earn its place.
-                return self._answer(offer, variant, (point, "declared"))
+                return self._unproven(offer, point, variant, (point, "declared"))
             self._read_checks()
             found = self._finding(offer, point, scope, sizes)
         if found.verdict in needs_check:
@@ -122,7 +122,7 @@ class Checker(contextlib.ExitStack):
         """For a call that allows no check. None if an earlier check has shown the config to be wrong."""
         configs, solver = self._configs, self._configs.solver(point)
         found = self._finding(offer, point, configs.scope(solver, variant), configs.sizes_to_check(solver))
-        return None if found.verdict is Verdict.WRONG else self._answer(offer, variant, None)
+        return None if found.verdict is Verdict.WRONG else self._unproven(offer, point, variant, None)
 
     def has_no_work(self) -> bool:
         """Whether an empty array or a size of 0 leaves nothing for a search to tell configs apart by."""
@@ -171,6 +171,16 @@ class Checker(contextlib.ExitStack):
                     f"No config of {configs} changes any output ({', '.join(call.declared)}), so "
                     "none can be checked, and the default runs. Check its grid, bounds and arguments.",
                 )
+
+    def _unproven(self, offer: Offer, point: Point, variant: Variant, basis: Hashable) -> Answer:
+        """The answer for a config that runs without evidence."""
+        call = self._configs.calls[self._configs.solver(point)]
+        nulls = [name for name, value in call.named.items() if value is None and call.is_for_worker]
+        if nulls and offer.origin not in ("stored", "tuned"):  # A search has run those with the same nulls.
+            from tunewell.solvers.nulls import require_survival
+
+            require_survival(self._configs, self._catalog, point, variant, nulls)
+        return self._answer(offer, variant, basis)
 
     def _answer(
         self,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tunewell.backends.protocol import Program, Sensitivity, Source, Watch, declaring_module
+from tunewell.backends.protocol import Program, Reading, Sensitivity, Source, Watch, declaring_module
 from tunewell.catalog.layers import Catalog
 from tunewell.check.evidence import Ledger
 from tunewell.check.kind_numbers import Kinds
@@ -22,6 +22,7 @@ from tunewell.core.expressions import Expression
 from tunewell.core.options import current_options, parsed, path_list
 from tunewell.core.records import Build, Config, Problem, canonical, digest, plain
 from tunewell.core.state import ForkSafeLock, lazy
+from tunewell.toolchain.binaries import Shelf
 
 Buckets = Mapping[str, Callable[[Any], Any]]
 
@@ -109,7 +110,8 @@ class Solver:
     def __init__(self, name: str, source: Source, outline: Outline, keying: Keying) -> None:
         self.name, self.outline, self.keying = name, outline, keying
         self.source = source
-        self.options: Mapping[str, Any] = {}  # Those of its declaration.
+        source._paired(outline.parameters)
+        self.shelf: Callable[[], Shelf]  # Its declaration sets it.
         self._program: Program | None = None
         self._reading = ForkSafeLock()
         self.variants: dict[object, Any] = {}  # Those that this process has run, by config and problem.
@@ -119,8 +121,8 @@ class Solver:
         if self._program is None:
             with self._reading:
                 if self._program is None:
-                    self.source._recall(self.options)
-                    self._program = self.source._read(self.name, self.outline.parameters, self.keying.names)
+                    reading = Reading(self.name, self.outline.parameters, self.keying.names, self.shelf)
+                    self._program = self.source._read(reading)
         return self._program
 
     @lazy
@@ -189,7 +191,7 @@ class Declaration:
         parsed(self._shipped)
         self.options = {role: value for role, value in parsed(own).items() if value is not None}
         for solver in self.solvers:
-            solver.options = self.options
+            solver.shelf = lambda: self.catalog().shelf()
 
     def catalog(self) -> Catalog:
         """The databases that it draws on, under the options that hold now."""

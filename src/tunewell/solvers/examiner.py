@@ -95,9 +95,9 @@ class Examiner(contextlib.ExitStack):
             if isinstance(variant, Failed):
                 self._unbuildable[point] = variant
             else:
-                self.candidates[point] = self._candidate(point, variant)
+                self.candidates[point] = self.candidate(point, variant)
 
-    def _candidate(self, point: Point, variant: Variant) -> Candidate:
+    def candidate(self, point: Point, variant: Variant) -> Candidate:
         config = self.configs.domain.config(point)
         remote = variant.remote(self.configs.calls[self.configs.solver(point)], self.catalog.shelf())
         return Candidate(config, variant, remote, canonical(plain(config)))

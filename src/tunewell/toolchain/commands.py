@@ -22,7 +22,12 @@ from tunewell.toolchain.binaries import Rejected
 ASKING_SECONDS = 30.0  # For a question, such as a tool's version.
 TIMED_OUT, NOT_STARTED = 124, 127
 
-_IN_THE_SOURCE = r":\d+(?::\d+)?: error: |\(\d+\): error|ptxas error"
+_IN_THE_SOURCE = r":\d+(?::\d+)?: error: |\(\d+\): error|ptxas error|(?m:^Error: )"
+# A linker gives the cause on lines without the word "error", and gfortran gives the place before that word.
+_FIRST_TO_QUOTE = (
+    r"(?m)^.*(?:error|Error: |\bld(?:\.\w+)?: (?!warning)|undefined reference|multiple definition)"
+    r"|^.*:\d+:[\d-]+:\n\n(?:.+\n)*?(?:Fatal )?Error: "
+)
 # The last is of a tool that could not be started, for any reason but the length of its flags.
 _OF_THE_MACHINE = (
     r"(?i)No space left|quota exceeded|out of memory|memory exhausted|Cannot allocate|Killed signal"
@@ -42,7 +47,10 @@ class Outcome(NamedTuple):
 
 
 def run_command(
-    command: Sequence[str], seconds: float = ASKING_SECONDS, scratch: str | None = None
+    command: Sequence[str],
+    seconds: float = ASKING_SECONDS,
+    scratch: str | None = None,
+    cwd: str | None = None,
 ) -> Outcome:
     """Run `command` in the C locale, so that its words are the same for everyone."""
     from subprocess import PIPE, TimeoutExpired
@@ -53,7 +61,7 @@ def run_command(
     with contextlib.ExitStack() as cleanup, Supervisor():
         try:
             process = _uninterrupted(
-                lambda: start_supervised(command, stdout=PIPE, stderr=PIPE, env=environment)
+                lambda: start_supervised(command, stdout=PIPE, stderr=PIPE, env=environment, cwd=cwd)
             )
         except (OSError, ValueError) as error:
             return Outcome(NOT_STARTED, "", str(error))
@@ -170,10 +178,10 @@ def blames_the_machine(complaint: str) -> bool:
 
 
 def failure(outcome: Outcome, scratch: str = "") -> BuildError:
-    lines = (outcome.errors or outcome.output).replace(scratch, "").strip().splitlines()
-    first = next((at for at, line in enumerate(lines) if "error" in line), 0)
+    said = (outcome.errors or outcome.output).replace(scratch, "").strip()
+    first = re.search(_FIRST_TO_QUOTE, said)
     quote = (
-        "\n".join(lines[first:])[:_LONGEST_QUOTE]
+        said[first.start() if first else 0 :][:_LONGEST_QUOTE]
         or f"The compiler said nothing, and its exit status was {outcome.status}."
     )
     if outcome.status == TIMED_OUT:

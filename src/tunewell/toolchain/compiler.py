@@ -39,13 +39,14 @@ _HEADER_ENVIRONMENT = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _LAUNCHERS = ("ccache", "sccache", "distcc")
 _SAMPLE_BYTES = 1 << 20
 
-_CODE_FLAGS = ("-fPIC", "-fvisibility=hidden")
-SHARED = ("-shared", *_CODE_FLAGS, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")))
+CODE_FLAGS = ("-fPIC", "-fvisibility=hidden")
+SHARED = ("-shared", *CODE_FLAGS, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")))
 CALLER = "<the call from Python>"  # Where the compiler says that the lines after the source are.
 _SUFFIXES = {"c": "c", "c++": "cpp"}
+GCC_REMARKS = ("-fverbose-asm", "-fopt-info-inline-missed", "-fopt-info-loop-optimized", "-fno-lto")
 _REMARKS = {
     "clang": ("-Rpass-missed=inline", "-Rpass=loop-unroll", "-Qunused-arguments", "-fno-lto"),
-    "gcc": ("-fverbose-asm", "-fopt-info-inline-missed", "-fopt-info-loop-optimized", "-fno-lto"),
+    "gcc": GCC_REMARKS,
 }
 
 # Linux's names for the x86 sets that a compiler may use unasked. The macro is the name in capitals.
@@ -80,8 +81,11 @@ _FEATURE_OF_MACRO = {name.replace("_", "").upper(): name for name in _X86.split(
 }
 
 # Under these flags, gcc's answers depend on no file that it does not name.
-_PLAIN_FLAGS = ("-O", "-m", "-D", "-U", "-l", "-I/", "-std=", "-fopenmp", "-ffast-math", "-ffp-", "-fno-")
-_LARGEST_GCC, _MOST_ANSWERS, _SETTLING_NANOSECONDS = 16 << 20, 12, 2 * 10**9
+_PLAIN_FLAGS = (
+    *("-O", "-m", "-D", "-U", "-l", "-I/", "-std=", "-fopenmp", "-ffast-math", "-ffp-", "-fno-"),
+    *("-funroll-", "-ftree-", "-fprefetch-", "-ffree-", "-ffixed-"),
+)
+_LARGEST_GCC, _MOST_ANSWERS, _SETTLING_NANOSECONDS = 16 << 20, 32, 2 * 10**9
 _recalled: dict[str, Any] = {}  # gcc's answers to earlier processes.
 _unsaved: dict[str, Any] = {}  # Its answers to this one, until they are in the cache.
 
@@ -99,6 +103,8 @@ class Compiler(NamedTuple):
         versions = re.findall(r"(?<![\w.+-])\d+\.\d+(?:\.\d+)*", re.sub(r"\(.*?\)", " ", line))
         if not versions:
             return os.path.basename(line)[:80]
+        if line.startswith("GNU Fortran"):
+            return f"gfortran {versions[0]}"
         gnu = "Free Software Foundation" in self.fingerprint
         return f"{'clang' if 'clang' in line else 'gcc' if gnu else line.split()[0]} {versions[0]}"
 
@@ -118,7 +124,7 @@ class Compiler(NamedTuple):
     def assembly(self, language: str, text: str, flags: Sequence[str], seconds: float) -> tuple[str, str]:
         """The code that `library` would make, and what the compiler says of inlining and unrolling."""
         remarks = _REMARKS.get(self.label.partition(" ")[0], ())
-        code, log, scratch = self._output(language, text, [*_CODE_FLAGS, *flags, *remarks, "-S"], (), seconds)
+        code, log, scratch = self._output(language, text, [*CODE_FLAGS, *flags, *remarks, "-S"], (), seconds)
         return code.decode(errors="replace").replace(scratch, ""), log
 
     def preprocessed(self, language: str, text: str, flags: Sequence[str], seconds: float) -> str:
@@ -273,7 +279,9 @@ def _target_in(answer: Outcome) -> Target:
 
 
 def _backend_line(verbose: str) -> str:
-    return next((line for line in verbose.splitlines() if re.search(r"(?:/|-)cc1(?:plus)?\b", line)), "")
+    return next(
+        (line for line in verbose.splitlines() if re.search(r"(?:/|-)(?:cc1(?:plus)?|f951)\b", line)), ""
+    )
 
 
 def native_flags(compiler: Compiler, language: str, flags: Sequence[str]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""What a compiler reads: C-like text, a config's macros, the files that flags point at, and headers.
+"""What a compiler reads: source text, a config's macros, the files that flags point at, and headers.
 
 Files count by their content, never by their place.
 """
@@ -16,12 +16,12 @@ from typing import Any, Literal, NamedTuple
 
 from tunewell.core.domain import Parameter
 from tunewell.core.errors import Error
-from tunewell.core.hints import Inline, Unroll
+from tunewell.core.hints import Flags, Inline, Unroll
 from tunewell.core.records import digest, plain
 from tunewell.core.text import decoded
 from tunewell.toolchain.compiler import file_digest
 
-Dialect = Literal["c", "cuda", "hip", "opencl"]
+Dialect = Literal["c", "cuda", "hip", "opencl", "fortran"]
 
 
 ALWAYS = "__attribute__((always_inline))"
@@ -36,6 +36,7 @@ _MARKS = {
     "cuda": (INLINE_ALWAYS, *_GPU_MARKS[1:]),
     "hip": _GPU_MARKS,
     "opencl": _GPU_MARKS,
+    "fortran": ("", "", "!GCC$ unroll {}"),  # gfortran has no mark for inlining.
 }
 
 
@@ -52,9 +53,11 @@ _TOKEN = re.compile(
 _COMMENT = r"(?s)//[^\n]*|/\*.*?\*/"
 _PUNCTUATION = frozenset(",;[]{})")
 
-_FOLDER_FLAGS = ("-iquote", "-isystem", "-idirafter", "-I", "-L", "-B")
+_FOLDER_FLAGS = ("-iquote", "-isystem", "-idirafter", "-I", "-J", "-L", "-B")
 _HEADER_FLAGS = ("-include", "-imacros")
 _VALUE_FLAGS = ("-D", "-U", "-l", "-x")
+FIXED_FORM_SUFFIXES = (".f", ".for", ".ftn", ".fpp")
+FORTRAN_SUFFIXES = (*FIXED_FORM_SUFFIXES, ".f90", ".f95", ".f03", ".f08")  # Each may be in capitals.
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".S", ".s")
 _DEEPEST_RESPONSE_FILE = 8
 
@@ -66,6 +69,7 @@ _DIRECTIVE = r"""(?x)(?:\#[ \t]*(?:include_next|include|import|embed)|__has_incl
 _SYSTEM_DIRECTIVE = rb"""include(?:_next)?[ \t(]*(["<])([^">\n]+)[">]"""
 _SYSTEM_COMPUTED = rb"\n[ \t]*#[ \t]*include[ \t]+[A-Za-z_]"
 _HEADER_NAME = r"[\w./+-]+\.(?:h|hh|hpp|hxx|inc|inl|def|cuh|c)\b"
+_FORTRAN_INCLUDE = r"""(?im)^[ \t]*(?:[!c*]\$[ \t]+)?include[ \t]*["']([^"'\n]+)["']"""
 _INCLUDED_BINARY = r'\.incbin\s*\\"([^"\\]+)\\"'
 
 
@@ -106,6 +110,17 @@ def bare(text: str) -> str:
     return _TOKEN.sub(shortened, text.replace("\\\n", "")).strip()
 
 
+def is_fortran(path: str) -> bool:
+    return path.lower().endswith(FORTRAN_SUFFIXES)
+
+
+def bare_fortran(text: str) -> str:
+    """`text` without blank lines or lines of comment. Columns have a meaning, so the rest stays."""
+    # A `!` in column 6 continues a line, and one with a `$` soon after it is a directive.
+    lines = (line.rstrip() for line in text.split("\n") if not re.match(r"(?! {5}!)\s*!(?!\w*\$)", line))
+    return "\n".join(filter(None, lines))
+
+
 def with_macros_of(words: Iterable[str], code: str) -> set[str]:
     """The words, and the macros of some bare code that expand to one of them."""
     bodies = [
@@ -131,9 +146,10 @@ def macros(
     """`NAME=text` for each value. A None that is no hint leaves its macro undefined."""
     defined = []
     for name, value in sorted(values.items()):
+        if (hint := parameters[name].hint if name in parameters else None) is Flags:
+            continue
         if not re.fullmatch(r"[A-Za-z_]\w*", name):
             raise Error(f"{name!r} cannot be the name of a C macro. Use letters, digits and underscores.")
-        hint = parameters[name].hint if name in parameters else None
         if (text := hint_mark(hint, value, dialect) if hint else _spelling(value, dialect)) is not None:
             if any(mark in text for mark in "\n\r\0"):
                 raise Error(f"The value of {name} has a line break, which a C macro cannot hold. Remove it.")
@@ -142,6 +158,11 @@ def macros(
 
 
 def _spelling(value: Any, dialect: Dialect) -> str | None:
+    if isinstance(value, float) and dialect == "fortran":
+        if not math.isfinite(value):
+            raise Error(f"Fortran has no constant for {value}, so no macro can hold it. Use a finite number.")
+        digits, _, exponent = repr(float(value)).partition("e")
+        return f"{digits}d{exponent or 0}"  # With no `d` it would have only single precision.
     if isinstance(value, float) and not math.isfinite(value):
         if dialect == "cuda":  # NVRTC lacks the builtins.
             return f"__uint_as_float({struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
@@ -175,7 +196,7 @@ def directive(define: str) -> str:
     return f"{line} /**/" if line.endswith(("\\", "??/")) or "/*" in line else line
 
 
-class Flags(NamedTuple):
+class FlagSet(NamedTuple):
     words: tuple[str, ...]  # For the compiler, with every path made absolute.
     portable: tuple[str, ...]  # For digests, with no path.
     pairs: tuple[tuple[str, str], ...]  # (flag, value); a bare file's flag is "".
@@ -186,7 +207,7 @@ class Flags(NamedTuple):
     @property
     def sources(self) -> list[str]:
         """Headers that are forced in, and further files to compile."""
-        further = [path for path in self.values("") if path.endswith(_SOURCE_SUFFIXES)]
+        further = [path for path in self.values("") if path.endswith(_SOURCE_SUFFIXES) or is_fortran(path)]
         return [*self.values(*_HEADER_FLAGS), *further]
 
     @property
@@ -206,7 +227,7 @@ class Flags(NamedTuple):
         return [file_digest(path) for path in (*self.values(""), *archives) if os.path.isfile(path)]
 
 
-def read_flags(words: Sequence[str], folder: str) -> Flags:
+def read_flags(words: Sequence[str], folder: str) -> FlagSet:
     """Relative paths are taken from `folder`, or from the working folder if only that has them."""
     given, portable, pairs = [], [], []
     stream = _expanded(words, folder, 0)
@@ -228,7 +249,7 @@ def read_flags(words: Sequence[str], folder: str) -> Flags:
                 portable.append(flag + os.path.basename(value))
         given += [flag, value] if flag in _HEADER_FLAGS else [flag + value]
         pairs.append((flag, value))
-    return Flags(tuple(given), tuple(portable), tuple(pairs))
+    return FlagSet(tuple(given), tuple(portable), tuple(pairs))
 
 
 def located(path: str | os.PathLike[str], folder: str) -> str:
@@ -255,7 +276,7 @@ class Headers:
 
     No compiler is run. Conditionals are ignored, so the answer holds for every config, and costs a few
     milliseconds. A missing header is recorded as missing, so a new file that shadows another or satisfies
-    `__has_include` changes the answer too.
+    `__has_include` changes the answer too. For Fortran, the files of `include` and `use` count as headers.
     """
 
     def __init__(
@@ -266,37 +287,50 @@ class Headers:
         angled: Sequence[str],
         forced: Iterable[str] = (),
         macro_values: Iterable[str] = (),
+        in_fortran: bool = False,
     ) -> None:
         self._quoted, self._angled = [*quoted, *angled], list(angled)
         self.texts: dict[str, str] = {}  # by path, in the order found
         self.bare_texts: dict[str, str] = {}
         self.names: dict[str, str] = {}  # by path: what the first `#include` of it said
         self.wanted: dict[str, None] = {}  # Names that the compiler's own folders may have.
-        self._waiting = [(bare(text), folder)]
+        self._waiting = [(bare_fortran(text) if in_fortran else bare(text), folder, in_fortran)]
+        fortran: list[tuple[str, str]] = []  # Each text that is Fortran, and its folder.
         for name in forced:
-            self._follow(name, [os.getcwd(), *self._quoted])
+            self._follow(name, [os.getcwd(), *self._quoted], is_fortran(name))
         guesses = list(macro_values)
         computed_in: dict[str, None] = {}
         while self._waiting:
-            code, here = self._waiting.pop()
+            code, here, in_fortran = self._waiting.pop()
+            if in_fortran:
+                fortran.append((code, here))
+                self._follow_fortran(re.findall(_FORTRAN_INCLUDE, code), fortran)
             for match in re.finditer(_DIRECTIVE, code) if "#" in code else ():
                 if match["macro"]:
                     computed_in[here] = None
                 elif match["quoted"]:
-                    self._follow(match["quoted"], [here, *self._quoted])
+                    self._follow(match["quoted"], [here, *self._quoted], in_fortran)
                 else:
-                    self._follow(match["angled"], self._angled)
+                    self._follow(match["angled"], self._angled, in_fortran)
             # Any header that is named anywhere may be the one that a macro means.
             for folder in computed_in if not self._waiting else ():
                 for name in re.findall(
                     _HEADER_NAME, "\n".join([*guesses, bare(text), *self.bare_texts.values()])
                 ):
-                    self._follow(name, [folder, *self._quoted])
+                    self._follow(name, [folder, *self._quoted], in_fortran)
             for name in re.findall(_INCLUDED_BINARY, code) if ".incbin" in code else ():
                 self._follow(name, [os.getcwd(), here, *self._quoted])
         self.computed = bool(computed_in)  # Whether some `#include` names a macro.
+        if fortran:
+            self._follow_fortran(_modules_read("\n".join(code for code, _ in fortran)), fortran)
 
-    def _follow(self, name: str, folders: Sequence[str]) -> None:
+    def _follow_fortran(self, names: Iterable[str], texts: Sequence[tuple[str, str]]) -> None:
+        """Where gfortran looks depends on which file it was started on, so every candidate counts."""
+        for name in names:
+            for folder in dict.fromkeys([*(here for _, here in texts), *self._quoted]):
+                self._follow(name, [folder], in_fortran=True)
+
+    def _follow(self, name: str, folders: Sequence[str], in_fortran: bool = False) -> None:
         paths = [path for folder in folders if os.path.isfile(path := os.path.join(folder, name))]
         if not paths:
             self.wanted[name] = None
@@ -304,13 +338,25 @@ class Headers:
             if (real := os.path.realpath(path)) not in self.texts and (data := _read(path)) is not None:
                 _require_few(len(self.texts))
                 self.texts[real] = digest(data) if "\0" in (text := decode(data)) else text
-                self.bare_texts[real] = bare(self.texts[real])
+                self.bare_texts[real] = (bare_fortran if in_fortran else bare)(self.texts[real])
                 self.names[real] = os.path.basename(name) if os.path.isabs(name) else name
-                self._waiting.append((self.bare_texts[real], os.path.dirname(path)))
+                self._waiting.append((self.bare_texts[real], os.path.dirname(path), in_fortran))
             # Only the first is found, unless it goes on to the next.
             if "include_next" not in self.texts.get(real, ""):
                 return
         self.wanted[name] = None
+
+
+def _modules_read(code: str) -> list[str]:
+    """The files of the modules that some Fortran uses, but does not define."""
+    # The form is not known here, so it is read as it is, and with the continued lines of each form joined.
+    code = code.lower()
+    code += "".join("\n" + re.sub(mark, " ", code) for mark in (r"&.*\n(?:\s*&)?", r"\n {5}[^\s0]"))
+    used = re.findall(r"\buse\b\s*(?:,\s*\w+\s*)?(?:::)?\s*(\w+)", code)
+    parents = re.findall(r"\bsubmodule\s*\(\s*(\w+)\s*(?::\s*(\w+))?", code)
+    own = set(re.findall(r"(?m)^\s*module\s+(\w+)", code))
+    files = [f"{name}.mod" for name in used if name not in own]
+    return files + ["@".join(filter(None, each)) + ".smod" for each in parents if each[0] not in own]
 
 
 class SystemHeaders:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from tunewell.check.expected import Mismatch
 from tunewell.core.domain import Point
 from tunewell.core.errors import Error, NoCompiler, TuningError, warn_once
+from tunewell.core.hints import Inline, Unroll
 from tunewell.core.options import Options
 from tunewell.core.records import StoredDecision, describe, duration
 from tunewell.solvers.configs import Configs
@@ -203,7 +204,7 @@ def warn_of_idle_hints(trials: Trials) -> None:
         point: trials.twins.get(point, point) for point, each in trials.results.items() if each.time_ms
     }
     for solver in configs.calls:
-        hints = [name for name, each in solver.outline.parameters.items() if each.hint]
+        hints = [name for name, each in solver.outline.parameters.items() if each.hint in (Inline, Unroll)]
         for name in hints if solver.program.has_binaries else ():
             if values := _idle_values(configs, solver, name, binaries):
                 warn_once(

@@ -212,7 +212,7 @@ class SlicedTrials(Trials):
         if unbuilt := self.unbuilt(points):
             raise _Unbuilt(unbuilt)
         for point in (self.candidates.keys() & points) - self._slice.brought:
-            self.candidates[point] = self._candidate(point, self.candidates[point].variant)
+            self.candidates[point] = self.candidate(point, self.candidates[point].variant)
             self._slice.brought.add(point)
 
     def _examine(self, point: Point, examine: Callable[[Candidate], None]) -> bool:

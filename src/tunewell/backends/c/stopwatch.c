@@ -25,10 +25,10 @@ static void restore(const copy *copies, int count) {
 /* Nanoseconds for one call. Every call starts from the same data, so each is timed alone. */
 __attribute__((visibility("default")))
 double tunewell_time(entry_point entry, const long long *slots, int calls, const copy *copies, int count) {
-    long long result, total = 0, reading = 1000000;
+    long long result[2], total = 0, reading = 1000000;
     if (!count) {
         long long start = now();
-        for (int call = 0; call < calls; call++) entry(slots, &result);
+        for (int call = 0; call < calls; call++) entry(slots, result);
         return (double)(now() - start) / calls;
     }
     for (int trial = 0; trial < 16; trial++) {
@@ -38,7 +38,7 @@ double tunewell_time(entry_point entry, const long long *slots, int calls, const
     for (int call = 0; call < calls; call++) {
         restore(copies, count);
         long long start = now();
-        entry(slots, &result);
+        entry(slots, result);
         total += now() - start;
     }
     double mean = (double)total / calls - reading;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
 import struct
@@ -99,7 +100,8 @@ class StreamDriver:
     def direct(
         self, function: Any, geometry: Geometry, args: Sequence[Any], slow: Callable[..., None]
     ) -> Callable[..., None] | None:
-        arrays = function.pointers
+        arrays = [at for at in function.pointers if args[at] is not None]
+        nulls = [at for at in function.pointers if args[at] is None]
         if (library := libraries.common_library(args[at] for at in arrays)) is None:
             return None
         function.allow(geometry.shared)
@@ -111,6 +113,8 @@ class StreamDriver:
             values = list(args)
             for at in arrays:
                 values[at] = address(args[at])
+            for at in nulls:
+                values[at] = 0
             try:
                 pack_into(slots.values, 0, *values)
             except (struct.error, OverflowError):
@@ -143,17 +147,17 @@ def spelt_uuid(uuid: bytes) -> str:
 class Slots(threading.local):
     """A launch's arguments, and the pointers to them that the driver takes. Each thread has its own."""
 
-    def __init__(self, count: int) -> None:
-        self.values = (ctypes.c_uint64 * count)()
-        first = ctypes.addressof(self.values)
-        self._pointers = (ctypes.c_void_p * count)(*range(first, first + count * _SLOT, _SLOT))
-        self.address = ctypes.addressof(self._pointers) if count else 0
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.values = (ctypes.c_uint64 * (sum(sizes) // _SLOT))()
+        *starts, _ = itertools.accumulate(sizes, initial=ctypes.addressof(self.values))
+        self._pointers = (ctypes.c_void_p * len(sizes))(*starts)
+        self.address = ctypes.addressof(self._pointers) if sizes else 0
 
 
 class ModuleFunction:
     """It is never unloaded: that waits for the whole device, and a captured graph may still run it."""
 
-    def __init__(self, stream: Stream, code: Code, slots: str) -> None:
+    def __init__(self, stream: Stream, code: Code, slots: Sequence[str]) -> None:
         self._home, self._names, self._image = stream, code.symbols, code.image  # HIP reads it later.
         self.context = stream.context
         self._module = stream.call("ModuleLoadData", code.image)
@@ -162,8 +166,10 @@ class ModuleFunction:
         self.static_shared: int = stream.call("FuncGetAttribute", _STATIC_SHARED, self.handle)
         self._most_shared, self.lock = _PLAIN_SHARED - self.static_shared, ForkSafeLock()
         self.pointers = [at for at, each in enumerate(slots) if each == POINTER]
-        padded = [f"{each}{_SLOT - struct.calcsize('=' + each)}x" for each in slots.replace(POINTER, "Q")]
-        self.layout, self.slots = struct.Struct("=" + "".join(padded)), Slots(len(slots))
+        codes = ["Q" if each == POINTER else each for each in slots]
+        padded = [f"{each}{-struct.calcsize('=' + each) % _SLOT}x" for each in codes]
+        self.layout = struct.Struct("=" + "".join(padded))
+        self.slots = Slots([struct.calcsize("=" + each) for each in padded])
 
     def symbol(self, name: str) -> tuple[int, int]:
         with self._home.api.beside_capture():  # The driver may load a module's data only now.
@@ -210,7 +216,7 @@ class Stream:
                 "Copy it to the GPU before the capture begins."
             )
 
-    def load(self, code: Code, slots: str) -> ModuleFunction:
+    def load(self, code: Code, slots: Sequence[str]) -> ModuleFunction:
         with self.api.beside_capture():
             return ModuleFunction(self, code, slots)
 
@@ -276,7 +282,7 @@ class Stream:
         self, function: ModuleFunction, geometry: Geometry, values: Sequence[Any]
     ) -> list[int]:
         function.allow(geometry.shared)
-        function.layout.pack_into(function.slots.values, 0, *values)
+        function.layout.pack_into(function.slots.values, 0, *[0 if each is None else each for each in values])
         sizes = [*geometry.grid, *geometry.block, geometry.shared]
         return [function.handle, *sizes, self.handle, function.slots.address, 0]
 

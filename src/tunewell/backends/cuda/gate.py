@@ -65,7 +65,11 @@ class StreamGate:
     def remember(self, key: Any, variant: Any, call: Call) -> None:
         self._slower.remember(key, variant, call)
         library = common_library(each.given for each in call.arrays.values() if isinstance(each, DeviceArray))
-        if library is None or not all(self._learn(name, call, library) for name in self._names):
+        if (
+            library is None
+            or not variant.is_plain
+            or not all(self._learn(name, call, library) for name in self._names)
+        ):
             return
         prepared, state = variant.prepared(call), self._state[0]
         flags = bytes(

@@ -12,14 +12,21 @@ from tunewell.backends.gpu.arrays import DeviceArray, GpuPlace
 from tunewell.backends.gpu.protocol import LOCAL, POINTER, QUEUE, Driver
 from tunewell.backends.native.arguments import Binder
 from tunewell.backends.native.program import NativeProgram
-from tunewell.backends.native.prototype import VOID, Argument, Prototype
+from tunewell.backends.native.prototype import VOID, Argument, CType, Prototype, type_holding
 from tunewell.core.arrays import Array
 from tunewell.core.call import Call
 from tunewell.core.errors import BuildError, Error, did_you_mean
 from tunewell.core.state import once
 from tunewell.toolchain.inputs import Dialect
 
-_CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
+_CODES = {
+    "bool": "?",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "8s",
+    "complex128": "16s",
+} | {
     f"{sign}int{bits}": code.upper() if sign else code
     for sign in ("", "u")
     for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)
@@ -44,6 +51,8 @@ _OPENCL = {
     "uchar": "unsigned char",
     "half": "_Float16",
     "local": "__local",
+    "cfloat_t": "float _Complex",  # PyOpenCL's
+    "cdouble_t": "double _Complex",
     **dict.fromkeys(("constant", "__constant"), "const"),
     **dict.fromkeys(("kernel", "__kernel", "global", "__global", "private", "__private"), ""),
 }
@@ -74,6 +83,7 @@ class GpuBinder(Binder):
     """
 
     _ARRAYS = "a NumPy array, or an array on the device"
+    _OPEN_NUMBER = CType("double _Complex", "complex128")
 
     def __init__(
         self,
@@ -84,7 +94,7 @@ class GpuBinder(Binder):
     ) -> None:
         self.program, self.driver, kernel = program, driver, program.kernel
         is_opencl = program.dialect == "opencl"
-        whole = program.prototype()
+        self._whole = whole = program.prototype()
         if whole.result.type not in (VOID, None):
             raise Error(f"{program.entry} returns a value, so it is not a kernel. Name that with `entry=`.")
         self._locals = [at for at, each in enumerate(whole.arguments) if each.is_local]
@@ -129,41 +139,54 @@ class GpuBinder(Binder):
             array.queue = queue
         return call._replace(place=GpuPlace(driver, queue, given))
 
-    def codes(self, call: Call, defines: Sequence[str], is_tuned: Callable[[str], bool]) -> str:
-        """A letter for each argument under one config's macros, which may settle the types left open."""
-        codes = ""
+    def codes(
+        self, call: Call, defines: Sequence[str], types: Mapping[str, Any], tuned: Collection[str]
+    ) -> list[str]:
+        """How each argument travels under one config's macros, which may settle the types left open.
+
+        `types` are the dtype and lanes of those that the preprocessor settled.
+        """
+        codes = []
         for argument in self.prototype.arguments:
-            alias = argument.alias
-            if argument.type is None and not argument.is_opaque:
-                settled = self.program.declared(f"{alias} *x", defines)
+            alias, is_open = argument.alias, not (argument.type or argument.is_record)
+            if is_open and argument.name in types:
+                dtype, lanes = types[argument.name]
+                argument = argument._replace(type=type_holding(dtype), is_opaque=lanes > 1, lanes=lanes)
+            elif is_open and not argument.is_opaque:
+                settled = self.program.declared(f"{alias} {'*' * argument.is_array}x", defines)
                 argument = argument._replace(type=settled.type, is_opaque=settled.is_opaque)
             if not argument.is_array:
-                codes += self._code(argument, call)
-            elif self._holds(argument, array := call.arrays[argument.name]):
-                codes += POINTER
+                codes.append(self._code(argument, call))
+            elif (array := call.arrays.get(argument.name)) is None or self._holds(argument, array):
+                codes.append(POINTER)
             else:
                 error = self._error(
                     argument.name, f"is {array.dtype}, which does not fit {alias} here. Convert it."
                 )
-                raise BuildError(str(error)) if is_tuned(alias) else error
+                raise BuildError(str(error)) if alias in tuned else error
         return codes
 
-    def slots(self, codes: str) -> str:
+    def slots(self, codes: Sequence[str]) -> list[str]:
         """What the driver loads the kernel with."""
         slots = list(codes[: self.own])
         for position in self._locals:
             slots.insert(position, LOCAL)
-        return "".join(slots)
+        return slots
 
     def _code(self, argument: Argument, call: Call) -> str:
+        if argument.is_record:
+            return f"{call.named[argument.name].nbytes}s"
         kind = self.type_of(argument, call)
         dtype = kind.dtype if kind else "int32" if argument.alias.startswith("enum ") else ""
         if dtype not in _CODES or argument.is_opaque:
             raise Error(
                 f"The type {dtype or argument.alias} of `{argument.name}` in {self._kernel} cannot be passed "
-                "by value. Use a plain number type, or name one in `signature=`."
+                f"by value. {self._whole.with_stand_in([argument], 'float', self.program.entry)}"
             )
         return _CODES[dtype]
+
+    def _is_null(self, argument: Argument, value: Any) -> bool:
+        return argument.name not in self.symbols.values() and super()._is_null(argument, value)
 
     def _described(self, argument: Argument, value: Any) -> Array:
         driver = self.driver()

@@ -59,7 +59,7 @@ def symbol_filler(
             "larger."
         )
 
-    def from_number(number: float) -> None:
+    def from_number(number: float | bytes) -> None:
         packed = ctypes.create_string_buffer(struct.pack(code, number), size)
         queue.upload(memory, 0, ctypes.addressof(packed), size)
 

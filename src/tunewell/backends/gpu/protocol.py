@@ -81,8 +81,8 @@ class Queue(Protocol):
     handle: int  # Equal for the same queue.
     is_private: bool  # Whether the caller cannot wait for it, so that a call must.
 
-    def load(self, code: Code, slots: str) -> Function:
-        """`slots` has a letter for each of the kernel's arguments: `POINTER`, or a number's code in `struct`.
+    def load(self, code: Code, slots: Sequence[str]) -> Function:
+        """`slots` has a code for each of the kernel's arguments: `POINTER`, or `struct`'s, like `f` or `16s`.
 
         `LOCAL` is OpenCL's `__local` pointer, which gets the geometry's `shared` bytes and takes no value.
         """
@@ -111,7 +111,7 @@ class Queue(Protocol):
         """Write zeros. Clearing enough scratch memory is what flushes the cache."""
 
     def launch(self, function: Function, geometry: Geometry, values: Sequence[Any]) -> None:
-        """`values` are pointers, ints and floats. It opts in to large shared memory where that is needed."""
+        """`values` are pointers, None, numbers and bytes. It opts in to large shared memory where it must."""
 
     def timed(self, function: Function, geometry: Geometry, values: Sequence[Any]) -> Callable[[], float]:
         """`launch` between two events. The answer is called once, after `finish`, for the nanoseconds."""

@@ -9,7 +9,6 @@ from typing import Any
 
 from tunewell.backends.gpu.memory import ALIGNMENT, Span, pieces, symbol_filler
 from tunewell.backends.gpu.protocol import (
-    POINTER,
     Code,
     DeviceError,
     DeviceFault,
@@ -160,7 +159,7 @@ class Runner:
     def _place_arrays(self) -> None:
         details = self._details
         work, length = details["work"]
-        positions = [at for at, code in enumerate(details["codes"][: details["own"]]) if code == POINTER]
+        positions = [at for at in details["sizes"] if at < details["own"]]  # A null pointer has no size.
         spans = [
             Span(address := self._arguments[at], details["sizes"][at], work <= address < work + length)
             for at in positions

@@ -10,6 +10,8 @@ from numbers import Number
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tunewell.backends.gpu.arguments import GpuBinder
 from tunewell.backends.gpu.arrays import DeviceArray, bytes_of, on_gpu, pointers_to
 from tunewell.backends.gpu.geometry import Extents
@@ -25,6 +27,7 @@ from tunewell.backends.gpu.protocol import (
     Queue,
     require_room,
 )
+from tunewell.backends.native.arguments import Shapes, python_number
 from tunewell.backends.native.program import NativeVariant
 from tunewell.backends.protocol import OnMiss, Remote, Watch
 from tunewell.backends.warm_keys import PythonGate
@@ -58,15 +61,17 @@ class GpuVariant(NativeVariant):
         config: Config,
         name: str,
         code: Code,
-        codes: str,
+        codes: Sequence[str],
+        shapes: Shapes,
         call: Call,
     ) -> None:
-        self._digest = digest(code.image, code.entry, codes)
-        super().__init__(binder.program, name, self._digest)
+        self._digest = digest(code.image, code.entry, "".join(codes))
+        super().__init__(binder.program, name, self._digest, shapes)
         self._binder, self._extents, self._config = binder, extents, config
         self._code, self._codes, self._slots = code, codes, binder.slots(codes)
         self.driver, self._geometry = on_gpu(call).driver, extents.geometry(config, call, set())
         self._unloaded_on: Queue | None = on_gpu(call).queue
+        self.is_plain = all(len(each) == 1 for each in codes)  # Whether no argument travels as bytes.
         self._loaded: dict[Hashable, Function] = {}
 
     def launcher(self) -> Callable[..., Any]:
@@ -100,30 +105,61 @@ class GpuVariant(NativeVariant):
     def prepared(self, call: Call) -> Prepared:
         read: set[str] = set()
         geometry, queue = self._extents.allowed(self._config, call, read, Error), on_gpu(call).queue
+        self._binder.require_room(call, self.shapes)
         require_room(function := self._load(queue), geometry, on_gpu(call).driver.limits)
         # Any number packs as a `bool`, so the driver's quick launch would not notice a wrong one.
         flags = {name for name, code in zip(call.named, self._codes, strict=True) if code == "?"}
-        watched = (read | self._binder.watched | {*self._program.sizes} | flags) & call.named.keys()
+        watched = (
+            read | self._binder.watched | {*self._program.sizes, *self.shapes} | flags
+        ) & call.named.keys()
         return Prepared(queue, function, geometry, watched)
 
     def values(self, call: Call) -> list[Any]:
-        """Each number as its slot takes it, and each array's name."""
+        """Each number or struct as its slot takes it, each array's name, and None for a null pointer."""
         values: list[Any] = []
         for (name, value), code in zip(call.named.items(), self._codes, strict=True):
             if code == POINTER:
-                values.append(name)
+                values.append(None if value is None else name)
                 continue
             try:
-                values.append(float(value) if code in _REALS else int(value))
+                if len(code) > 1:
+                    values.append(_as_bytes(value, code))
+                    continue
+                number: Any = python_number(value)
+                values.append(float(number) if code in _REALS else int(number))
                 struct.pack("=" + code, values[-1] if code in _REALS or values[-1] == value else None)
-            except (struct.error, OverflowError, ValueError):
+            except (struct.error, OverflowError, ValueError, TypeError):
                 raise ArgumentError(
                     f"The argument {name} of {self._program.kernel} is {value!r}, which its type cannot "
                     "hold. Pass a value in its range."
                 ) from None
         return values
 
+    def direct(
+        self, prepared: Prepared, args: Sequence[Any], slow: Callable[..., None]
+    ) -> Callable[..., None] | None:
+        """As `Driver.direct`, with structs and complex numbers turned into bytes on the way."""
+        compound = [(at, code) for at, code in enumerate(self._codes) if len(code) > 1]
+
+        def refuse(*values: Any) -> None:
+            raise TypeError
+
+        launch = self.driver.direct(prepared.function, prepared.geometry, args, refuse if compound else slow)
+        if launch is None or not compound:
+            return launch
+
+        def packing(*args: Any, **kwargs: Any) -> None:
+            values = list(args)
+            with contextlib.suppress(OverflowError, TypeError):
+                for at, code in compound:
+                    values[at] = _as_bytes(args[at], code)
+                return launch(*values, **kwargs)
+            return slow(*args, *kwargs.values())
+
+        return packing
+
     def remote(self, call: Call, shelf: Shelf) -> Remote:
+        self._binder.require_room(call, self.shapes)
         arrays = {at: call.arrays[name] for at, name in enumerate(call.named) if name in call.arrays}
         details = {
             "driver": self.driver.address,
@@ -153,6 +189,14 @@ class GpuVariant(NativeVariant):
             size, value = (0, values[at]) if array is None else (bytes_of(array), array.address)
             is_on_device = isinstance(array, DeviceArray)
             symbol_filler(queue, function, symbol, self._codes[at], size, is_on_device)(value)
+
+
+def _as_bytes(value: Any, code: str) -> bytes:
+    """A struct, or a complex number of this size."""
+    if isinstance(value, np.void):
+        return value.tobytes()
+    number = python_number(value)
+    return struct.pack("=2f" if code == "8s" else "=2d", number.real, number.imag)
 
 
 class GpuGate:
@@ -192,11 +236,10 @@ class GpuGate:
 
         launch, on_device = None, [isinstance(each, DeviceArray) for each in call.arrays.values()]
         # The key would not hold the value of a number that comes as an array.
-        is_plain = all(
-            isinstance(call.named[name], Number) for name in call.named.keys() - call.arrays.keys()
-        )
+        scalars = [call.named[name] for name in call.named.keys() - call.arrays.keys()]
+        is_plain = all(isinstance(each, Number | np.void | None) for each in scalars)
         if on_device and all(on_device) and is_plain and not binder.symbols:
-            launch = variant.driver.direct(prepared.function, prepared.geometry, [*named.values()], slow)
+            launch = variant.direct(prepared, [*named.values()], slow)
         if launch and (given := binder.by_position[:by_position]) != names[:by_position]:
             launch = _reordered(launch, given, names)
         elif launch and call.named.keys() & keywords:

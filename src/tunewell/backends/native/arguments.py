@@ -1,62 +1,38 @@
-"""Checks a call against a C prototype, and writes the entry point that hands its arguments to the kernel."""
+"""Checks a call against a C prototype, and lays its arguments out in slots."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable, Mapping
+import re
+import struct
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tunewell.backends.native.library import ENTRY_SYMBOL
-from tunewell.backends.native.prototype import DOUBLE, VOID, Argument, CType, Prototype, type_holding
+from tunewell.backends.native.prototype import DOUBLE, Argument, CType, Prototype, type_holding
 from tunewell.core.arrays import Array, HostArray, array_of, is_tensor
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, Error, did_you_mean
 from tunewell.core.expressions import Expression, scope_of
 from tunewell.core.pytorch import require_memory
-from tunewell.toolchain.compiler import CALLER
 
 _EXACT_IN_A_DOUBLE = 2**53
+MOST_RECORD_BYTES = 2048  # For all the structs of one call. The launcher and a GPU's driver have little room.
 
-# Unoptimised, so that the kernel is compiled once and as its own function, not again inside this one.
-# In C it calls through a pointer, since gcc drops a direct call that it can prove will only crash.
-# A pointer of the wrong type is an error, so the compiler confirms what was read from the prototype.
-_ENTRY = """
-#line 1 "{caller}"
-#ifdef __cplusplus
-#define TUNEWELL_BOOL bool
-extern "C"
-#else
-#define TUNEWELL_BOOL _Bool
-#pragma GCC diagnostic error "-Wincompatible-pointer-types"
-#pragma GCC diagnostic error "-Wimplicit-function-declaration"
-#pragma GCC diagnostic error "-Wint-conversion"
-#endif
-#ifdef __clang__
-__attribute__((__optnone__, __noinline__))
-#else
-__attribute__((__optimize__("O0")))
-#endif
-__attribute__((__visibility__("default")))
-void {symbol}(const long long *tunewell_slots, long long *tunewell_result) {{
-    (void)tunewell_slots, (void)tunewell_result;
-#if defined(__cplusplus) || {is_macro}
-    {store}{entry}({arguments});
-#else
-    __typeof__({entry}) *volatile tunewell_kernel = {entry};
-    {store}tunewell_kernel({arguments});
-#endif
-}}
-"""
+# The extents that are declared for each array, the slowest axis first. One that is not known is None.
+Shapes = Mapping[str, Sequence[Expression | None]]
 
 
 class Binder:
     """Turns arguments into a `Call`, or raises `ArgumentError`. `texts` are the source and its headers."""
 
     _ARRAYS = "a NumPy array or a CPU tensor"
+    _ORDER, _IN_ORDER = "C", "a C-contiguous copy of it"
+    _AS_INPUT = "make the pointer `const`"
+    _OPEN_NUMBER = DOUBLE  # What a number may be whose type is not known until a config is built.
 
     def __init__(
         self,
@@ -84,29 +60,56 @@ class Binder:
         # What `bind` finds depends on the values of these, beyond what the launcher checks by itself.
         self.watched = {name for size in sizes.values() for name in size.names}
         self._in_sizes = [each for each in prototype.arguments if each.name in self.watched]
+        self.integers = {each.name for each in prototype.arguments if _is_integer(each)}
+        self.watched |= {each.name for each in arrays if len(each.extents) > 1}
+        extents = " ".join(text for each in arrays for text in each.extents)
+        self.watched |= self.integers.intersection(re.findall(r"\w+", extents) if extents else ())
+        self.shapes = self.shapes_of({each.name: each.extents for each in arrays})
+
+    def shapes_of(self, extents: Mapping[str, Sequence[str]], defines: Sequence[str] = ()) -> Shapes:
+        """From each array's extents in C, which may use these macros."""
+        if not any(extents.values()):
+            return {}
+        from tunewell.backends.native.layouts import extent_of
+
+        known = self.integers & self.watched
+        return {
+            name: [extent_of(text, known, defines) for text in texts]
+            for name, texts in extents.items()
+            if texts
+        }
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         named = self._named(args, kwargs)
         arrays = {
             each.name: self._array(each, named[each.name])
             for each in self.prototype.arguments
-            if each.is_array
+            if each.is_array and not self._is_null(each, named[each.name])
         }
-        roles = self._outputs, self._outputs, self.open
+        roles = [
+            tuple(filter(arrays.__contains__, each)) for each in (self._outputs, self._outputs, self.open)
+        ]
+        # A kernel does other work, or crashes, with a null pointer. So such a call is another problem.
+        nulls = {f"{name}.dtype": None for name, value in named.items() if value is None}
         call = Call(
             tuple(named.values()),
             {},
             named,
             arrays,
-            *roles,
+            outputs=roles[0],
+            declared=roles[1],
+            open=roles[2],
             is_for_worker=True,
             accumulated=self._accumulated,
+            modes=nulls,
         )
         first_of_alias: dict[str, str] = {}
         for each in self.prototype.arguments:
-            if not each.is_array:
+            if each.is_record:
+                self._require_record(each, named)
+            elif not each.is_array:
                 self._require_number(each, self.type_of(each, call), named[each.name])
-            elif each.alias and not each.is_opaque:
+            elif each.alias and not each.is_opaque and each.name in arrays:
                 twin = first_of_alias.setdefault(each.alias, each.name)
                 if arrays[twin].dtype != arrays[each.name].dtype or not self.type_of(each, call):
                     raise self._error(
@@ -114,49 +117,124 @@ class Binder:
                         f"is {arrays[each.name].dtype}, which does not fit {each.alias}. "
                         f"Give all arrays of that type one numeric dtype, as {twin} has.",
                     )
-        for name, least in self.least_counts(named).items():
-            if (count := arrays[name].size) < least:
-                raise self._error(
-                    name,
-                    f"has {count:,} elements, but needs at least {self._sizes[name].text} = {least:,}. "
-                    "Pass a larger array, or a smaller size.",
-                )
+        self.require_room(call, self.shapes)
         return call
 
-    def least_counts(self, named: Mapping[str, Any]) -> dict[str, int]:
-        """For arguments that `bind` would accept, but for the lengths of arrays."""
-        if not self._sizes:
-            return {}
-        # Python's integers, since NumPy's would wrap round in `m * n`.
-        scope = scope_of(
-            {
-                each.name: _sized(self._described(each, named[each.name]))
-                if each.is_array
-                else _python_number(named[each.name])
-                for each in self._in_sizes
-            }
-        )
-        counts = {name: size(scope) for name, size in self._sizes.items()}
-        for name, count in counts.items():
-            if type(count) is not int and not (isinstance(count, numbers.Real) and math.isfinite(count)):
-                raise Error(
-                    f"The size {self._sizes[name].text!r} of {name} is {count!r}. It must be a number."
+    def require_room(self, call: Call, shapes: Shapes) -> None:
+        """Raises `ArgumentError` if an array is too short for `sizes`, or does not fit `shapes`."""
+        for name, text, least in self._needs(call.named, shapes):
+            if name not in call.arrays and least:
+                raise self._error(
+                    name,
+                    f"is None, but must be an array of at least {text} = {least:,} elements. To let it be "
+                    f"null, write its size as '0 if {name} is None else {text}'.",
                 )
-        return {name: max(0, math.ceil(count)) for name, count in counts.items()}
+            if name in call.arrays and (count := call.arrays[name].size) < least:
+                raise self._error(
+                    name,
+                    f"has {count:,} elements, but needs at least {text} = {least:,}. "
+                    "Pass a larger array, or a smaller size.",
+                )
+
+    def least_counts(self, named: Mapping[str, Any], shapes: Shapes) -> dict[str, int]:
+        """For arguments that `bind` would accept, but for the lengths and shapes of arrays."""
+        counts: dict[str, int] = {}
+        for name, _, least in self._needs(named, shapes):
+            counts[name] = max(least, counts.get(name, 0))
+        return counts
+
+    def _needs(self, named: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[str, str, int]]:
+        """An array's name, the text of a size that it must have, and the value of that size."""
+        if not self._sizes and not shapes:
+            return
+        # Python's integers, since NumPy's would wrap round in `m * n`.
+        scope = scope_of({each.name: self._sized(each, named[each.name]) for each in self._in_sizes})
+        for name, size in self._sizes.items():
+            count: Any = size(scope)
+            is_number = type(count) is int or (isinstance(count, numbers.Real) and math.isfinite(count))
+            if not is_number:
+                raise Error(f"The size {size.text!r} of {name} is {count!r}. It must be a number.")
+            yield name, size.text, max(0, math.ceil(count))
+        scope = scope_of({name: int(named[name]) for name in self.integers & self.watched})
+        for each in self.prototype.arguments:
+            if (declared := shapes.get(each.name)) and named[each.name] is not None:
+                lengths = [None if extent is None else max(0, extent(scope)) for extent in declared]
+                if len(lengths) > 1:
+                    self._require_shape(each, self._described(each, named[each.name]), lengths)
+                if None not in lengths:
+                    text = " * ".join(f"({e.text})" if " " in e.text else e.text for e in declared if e)
+                    yield each.name, text, math.prod(length or 0 for length in lengths)
+
+    def _require_shape(self, argument: Argument, array: Array, lengths: Sequence[int | None]) -> None:
+        """An array of the declared rank must have the declared rows. Any other counts as flat memory."""
+        step = -1 if array.order == "F" or (self._ORDER == "F" and _is_in_order(array, "F")) else 1
+        inner = list(zip(array.shape[::step], lengths, strict=False))[1:]
+        if len(array.shape) == len(lengths) and array.size and any(b not in (None, a) for a, b in inner):
+            wanted = ", ".join("any" if length is None else str(length) for length in lengths[::step])
+            raise self._error(
+                argument.name,
+                f"has the shape {array.shape}, but is declared as ({wanted}). Pass an array of that shape, "
+                "or sizes that match it.",
+            )
+
+    def _sized(self, argument: Argument, value: Any) -> object:
+        """What an expression in `sizes` sees."""
+        if value is None or argument.is_record:
+            return value
+        if not argument.is_array:
+            return python_number(value)
+        array = self._described(argument, value)
+        return array.view if isinstance(array, HostArray) else array
 
     def type_of(self, argument: Argument, call: Call) -> CType | None:
         """An open type is that of the arrays which share its name."""
-        if argument.type or argument.is_opaque:
+        if argument.type or argument.is_opaque or argument.is_record:
             return argument.type
-        twins = (each for each in self.prototype.arguments if each.is_array and each.alias == argument.alias)
-        return next((type_holding(call.arrays[each.name].dtype) for each in twins), None)
+        twins = (each.name for each in self.prototype.arguments if each.alias == argument.alias)
+        return next((type_holding(call.arrays[name].dtype) for name in twins if name in call.arrays), None)
 
     def values(self, call: Call) -> list[int | float | str]:
-        """What goes in each slot. An array is given by its name, and an open number travels as a double."""
-        return [
-            each.name if each.is_array else int(value) if each.type and each.type.limits else float(value)
-            for each, value in zip(self.prototype.arguments, call.args, strict=True)
+        """One slot for each argument, and then the further slots of each.
+
+        An array is given by its name, and an open number travels as a double.
+        """
+        values: list[int | float | str] = []
+        for each, value in zip(self.prototype.arguments, call.args, strict=True):
+            if each.is_array or each.is_record:
+                values.append(each.name if each.name in call.arrays else 0)
+            else:
+                values.append(int(value) if _is_integer(each) else float(python_number(value).real))
+        return values + [
+            slot for each in self.prototype.arguments for slot in self._further_slots(each, call)
         ]
+
+    def count_further_slots(self, argument: Argument, call: Call) -> int:
+        """For what does not fit in one slot: an assumed shape, a struct, or a number that may be complex."""
+        if argument.is_record:
+            return -(-int(call.named[argument.name].nbytes) // 8)
+        return (
+            argument.rank if argument.is_array else 0 if argument.type and not argument.type.is_complex else 2
+        )
+
+    def _further_slots(self, argument: Argument, call: Call) -> Sequence[int | float]:
+        if not (count := self.count_further_slots(argument, call)):
+            return ()
+        value = call.named[argument.name]
+        if argument.is_array:
+            return [0] * count if value is None else call.arrays[argument.name].shape
+        if argument.is_record:
+            return struct.unpack(f"{count}Q", value.tobytes().ljust(8 * count, b"\0"))
+        number = complex(python_number(value))
+        return number.real, number.imag
+
+    def _is_null(self, argument: Argument, value: Any) -> bool:
+        if value is None and argument.extents and argument.name not in self._sizes:
+            raise self._error(
+                argument.name,
+                "is None, but is declared with an extent. Pass an array. To let it be null, add "
+                f"sizes={{{argument.name!r}: 0}}.",
+            )
+        return value is None
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         named = dict(zip(self.names, args, strict=False))
@@ -193,15 +271,20 @@ class Binder:
             raise self._error(
                 name, f"has the dtype {array.dtype}, which C cannot read. Convert it to plain numbers."
             )
-        if not (order := _dense_order(array)):
-            raise self._error(name, "is not contiguous and aligned. Pass a C-contiguous copy of it.")
-        if order != "C" and name not in self._key:
-            raise self._error(
-                name, "is in Fortran order. Pass a C-contiguous copy of it, or name it in `key`."
-            )
+        if argument.rank and len(array.shape) != argument.rank:
+            raise self._error(name, f"has the shape {array.shape}. Pass an array of rank {argument.rank}.")
+        if not _is_in_order(array, self._ORDER):
+            if not _is_in_order(array, other := "F" if self._ORDER == "C" else "C"):
+                raise self._error(name, f"is not contiguous and aligned. Pass {self._IN_ORDER}.")
+            if argument.rank or name not in self._key:
+                order, also = (
+                    "C" if other == "C" else "Fortran",
+                    "" if argument.rank else ", or name it in `key`",
+                )
+                raise self._error(name, f"is in {order} order. Pass {self._IN_ORDER}{also}.")
         if argument.is_output and not array.is_writable:
             raise self._error(
-                name, "is an output, but is read-only. Pass a writable array, or make the pointer `const`."
+                name, f"is an output, but is read-only. Pass a writable array, or {self._AS_INPUT}."
             )
         return array
 
@@ -219,9 +302,10 @@ class Binder:
         )
 
     def _require_number(self, argument: Argument, kind: CType | None, value: Any) -> None:
-        limits = kind.limits if kind else None
+        kind = kind or self._OPEN_NUMBER
         try:
-            number = _python_number(value)
+            if isinstance(number := python_number(value), complex) and not kind.is_complex:
+                raise TypeError
         except TypeError:
             raise self._error(
                 argument.name, f"must be a number, not {type(value).__name__}. Pass an int or a float."
@@ -231,82 +315,54 @@ class Binder:
                 argument.name,
                 f"is over 2**53, too large for the open type {argument.alias}. Give `signature=`.",
             )
-        if limits and not isinstance(number, int):
+        if kind.limits and not isinstance(number, int):
             raise self._error(argument.name, f"must be a whole number, not {value!r}. Pass an int.")
-        least, most = limits or (-(kind or DOUBLE).largest, (kind or DOUBLE).largest)
-        if not least <= number <= most and (isinstance(number, int) or math.isfinite(number)):
+        least, most = kind.limits or (-kind.largest, kind.largest)
+        for part in number.real, number.imag:
+            if not least <= part <= most and (isinstance(part, int) or math.isfinite(part)):
+                raise self._error(
+                    argument.name, f"overflows its type, {kind.dtype}. Pass a value from {least} to {most}."
+                )
+
+    def _require_record(self, argument: Argument, named: Mapping[str, Any]) -> None:
+        """Its layout is for the compiler to confirm."""
+        if not isinstance(value := named[argument.name], np.void) or not value.dtype.names:
             raise self._error(
                 argument.name,
-                f"overflows its type, {(kind or DOUBLE).dtype}. Pass a value from {least} to {most}.",
+                f"is the struct `{argument.alias}`, so it must be a NumPy structured scalar, not "
+                f"{type(value).__name__}. Pass np.array((...), dtype)[()], with np.dtype([...], align=True).",
+            )
+        if sum(each.nbytes for each in named.values() if isinstance(each, np.void)) > MOST_RECORD_BYTES:
+            raise self._error(
+                argument.name, f"makes the structs over {MOST_RECORD_BYTES:,} bytes in all. Take a pointer."
             )
 
     def _error(self, name: str, fault: str) -> ArgumentError:
         return ArgumentError(f"The argument {name} of {self._kernel} {fault}")
 
 
-def _dense_order(array: Array) -> str:
-    """`C` or `F`. Empty if it has gaps, or is not aligned."""
+def _is_in_order(array: Array, order: str) -> bool:
+    """Whether it is aligned, has no gaps, and is in the order `C` or `F`. A vector is in both."""
     if isinstance(array, HostArray):
         flags = array.view.flags
-        return "" if not flags.aligned else "C" if flags.c_contiguous else "F" if flags.f_contiguous else ""
-    return array.order if array.is_dense and array.order in ("C", "F") else ""
+        return flags.aligned and (flags.c_contiguous if order == "C" else flags.f_contiguous)
+    return array.is_dense and array.order == order
 
 
-def _sized(array: Array) -> object:
-    return array.view if isinstance(array, HostArray) else array
+def _is_integer(argument: Argument) -> bool:
+    return not argument.is_array and bool(argument.type and argument.type.limits)
 
 
-def _python_number(value: Any) -> int | float:
+def python_number(value: Any) -> int | float | complex:
+    """Raises `TypeError` if it is no number."""
     if type(value) is int:
         return value
     if isinstance(value, float | np.floating):
         return float(value)
-    if getattr(value, "shape", None) == () and isinstance(item := value.item(), int | float):
+    if isinstance(value, complex | np.complexfloating):
+        return complex(value)
+    if getattr(value, "shape", None) == () and isinstance(item := value.item(), int | float | complex):
         return item
     if getattr(value, "ndim", 0):
         raise TypeError
     return operator.index(value)
-
-
-def result_type(binder: Binder, call: Call) -> CType:
-    return binder.type_of(binder.prototype.result, call) or DOUBLE
-
-
-def entry_point(entry: str, binder: Binder, call: Call, language: str) -> str:
-    """The function that unpacks the slots and calls `entry`."""
-    result = result_type(binder, call)
-    store = (
-        ""
-        if result == VOID
-        else "*tunewell_result = (long long)"
-        if result.limits
-        else "*(double *)tunewell_result = (double)"
-    )
-    arguments = [
-        _unpacked(each, f"(tunewell_slots + {position})", binder.type_of(each, call), language)
-        for position, each in enumerate(binder.prototype.arguments)
-    ]
-    return _ENTRY.format(
-        symbol=ENTRY_SYMBOL,
-        caller=CALLER,
-        store=store,
-        is_macro=f"defined({entry})" if entry.isidentifier() else 1,
-        entry=entry,
-        arguments=", ".join(arguments),
-    )
-
-
-def _unpacked(argument: Argument, slot: str, kind: CType | None, language: str) -> str:
-    if not argument.is_array:
-        stored = "long long" if argument.type and argument.type.limits else "double"
-        cast = f"({kind.spelling})" if kind else f"({argument.alias})" if language == "c++" else ""
-        return f"{cast}*(const {stored} *){slot}"
-    pointer = f"*(void *const *){slot}"
-    if argument.is_opaque and language == "c":
-        return pointer
-    target = (
-        kind.spelling if kind and not (argument.is_opaque and argument.alias) else argument.alias or "void"
-    )
-    if language == "c++" and not argument.type and "_Complex" in target:
-        target = f"std::complex<{target.split()[0]}>"
-    return f"({'' if argument.is_output else 'const '}{target} *){pointer}"

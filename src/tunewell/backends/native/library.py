@@ -23,8 +23,8 @@ _loaded: dict[bytes, ctypes.CDLL] = {}
 _serial = itertools.count(1)
 
 ENTRY_SYMBOL = "tunewell_entry"
-# How to read the result slot. launcher.c numbers them in this order.
-RESULTS = ("", "q", "Q", "d", "?")
+# How to read the result, which is last a complex number. launcher.c numbers them in this order.
+RESULTS = ("", "q", "Q", "d", "?", "dd")
 
 
 def load_library(image: bytes) -> ctypes.CDLL:
@@ -91,7 +91,7 @@ def release_openmp_threads() -> None:
 
 
 class Entry:
-    """A binary's entry point. Every one takes an array of 8-byte slots, and writes its result to one more."""
+    """A binary's entry point. Every one takes an array of 8-byte slots, and writes its result to another."""
 
     def __init__(self, image: bytes, result: str) -> None:
         try:
@@ -105,9 +105,10 @@ class Entry:
         self.address: int = ctypes.cast(self._function, ctypes.c_void_p).value or 0
 
     def __call__(self, slots: bytes) -> Any:
-        result = ctypes.create_string_buffer(8)
+        result = ctypes.create_string_buffer(16)
         self._function(slots, result)
-        return struct.unpack_from(self._result, result)[0] if self._result else None
+        parts = struct.unpack_from(self._result, result)
+        return complex(*parts) if len(parts) == 2 else parts[0] if parts else None
 
 
 def packed(values: Sequence[int | float]) -> bytes:

@@ -1,4 +1,4 @@
-"""The parts of a `Source`, `Program` and `Variant` that every language compiled from text shares."""
+"""The parts of a `Program` and a `Variant` that every language compiled from text shares."""
 
 from __future__ import annotations
 
@@ -6,148 +6,50 @@ import ctypes
 import json
 import os
 import re
-import shlex
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewell.backends.native.arguments import Binder
+import numpy as np
+
+from tunewell.backends.native.arguments import Binder, Shapes
 from tunewell.backends.native.library import load_library
-from tunewell.backends.native.prototype import Argument, Prototype, read_prototype, read_signature
+from tunewell.backends.native.prototype import (
+    Argument,
+    Prototype,
+    Unreadable,
+    has_directive_inside,
+    read_prototype,
+    read_signature,
+)
+from tunewell.backends.native.source import SourceText, TextSource
 from tunewell.backends.native.templates import use_as_macro
-from tunewell.backends.protocol import Program, Refused, Source, Variant, Watch, declaring_module, real_kind
+from tunewell.backends.protocol import (
+    Program,
+    Reading,
+    Refused,
+    Variant,
+    Watch,
+    real_kind,
+)
 from tunewell.core.arrays import layouts_are_known
 from tunewell.core.call import Call
-from tunewell.core.domain import Parameter
 from tunewell.core.errors import ArgumentError, BuildError, Error, warn_once
-from tunewell.core.expressions import Expression
-from tunewell.core.hints import Unroll
+from tunewell.core.hints import Flags, Unroll
 from tunewell.core.records import Build, Config, Problem, canonical, digest, plain
 from tunewell.core.state import count, lazy, once
 from tunewell.core.version import __version__
 from tunewell.toolchain.binaries import Binary, Shelf
 from tunewell.toolchain.compiler import Compiler, environment_digest
 from tunewell.toolchain.inputs import (
-    Dialect,
-    Headers,
-    SystemHeaders,
-    bare,
     directive,
     macros,
-    read_flags,
-    read_source,
     unroll_counts,
-    without_blank_lines,
 )
-
-Constants = Callable[[Problem], Mapping[str, Any]]
-
-_TELLS_LINES = ("__LINE__", "__builtin_LINE", "source_location")
-_TELLS_PATHS = ("__FILE__", "__BASE_FILE__", "__builtin_FILE", "source_location")
-_DEBUG_FLAGS = ("-g", "-fsanitize", "-fprofile", "--coverage")
 
 _SUPPORT_FLAGS = ("-O2",)
 _support_at_hand: dict[tuple[str, Compiler, Path], Binary | None] = {}
-
-
-class TextSource(Source):
-    """The declaration of a source that is compiled from text. `tw.C` describes the arguments."""
-
-    def __init__(
-        self,
-        source: str | os.PathLike[str],
-        *,
-        entry: str | None = None,
-        flags: str | Iterable[str | os.PathLike[str]] = (),
-        compiler: str | os.PathLike[str] | None = None,
-        constants: Constants | Mapping[str, Any] | None = None,
-        signature: str | None = None,
-        sizes: Mapping[str, str | int] | None = None,
-    ) -> None:
-        try:
-            self._source = os.fsdecode(source)
-            self._flags = tuple(shlex.split(flags) if isinstance(flags, str) else map(os.fsdecode, flags))
-            self._compiler = None if compiler is None else os.fsdecode(compiler)
-        except (TypeError, ValueError) as error:
-            raise Error(
-                f"tw.{type(self).__name__} takes text or a path, a list of strings as `flags`, and a command "
-                f"as `compiler` ({error})."
-            ) from None
-        for name, value, kind, example in (
-            ("entry", entry, str, "'saxpy'"),
-            ("signature", signature, str, "'void f(long n, float *x)'"),
-            ("sizes", sizes, Mapping, "{'x': 'n'}"),
-            ("constants", constants, Mapping | Callable, "lambda problem: {'N': problem['n']}"),
-        ):
-            if value is not None and not isinstance(value, kind):
-                raise Error(f"`{name}` cannot be {value!r}. Write it like {name}={example}.")
-        self._is_text = isinstance(source, str) and any(mark in source for mark in ("\n", "{", "#include"))
-        self._folder = os.path.dirname(os.path.abspath(declaring_module().get("__file__") or "_"))
-        self._entry, self._signature, self._constants = entry, signature, constants
-        self._sizes = {name: Expression(str(size), "size") for name, size in (sizes or {}).items()}
-        self._declared()
-
-    def _declared(self) -> None:
-        """What must be done before any call."""
-
-
-class SourceText:
-    """A source and its own headers, in any dialect, as they were when the kernel was first used.
-
-    With `folder_is_angled`, `#include <...>` looks beside the source too, as most GPU compilers are told to.
-    """
-
-    def __init__(
-        self, source: TextSource, parameters: Mapping[str, Parameter], folder_is_angled: bool = False
-    ) -> None:
-        self._folder_is_angled = folder_is_angled
-        given, folder = source._source, source._folder
-        self.path: str | None
-        self.path, self.text = (None, given) if source._is_text else read_source(given, folder)
-        self.flags = read_flags(source._flags, folder)
-        self.folder = os.path.dirname(self.path) if self.path else folder
-        # The values of macros may name headers.
-        strings = [value for each in parameters.values() for value in each.values if isinstance(value, str)]
-        self._macro_values = [*self.flags.values("-D"), *strings]
-        self.headers = self._scan()
-        self.bare_texts = [bare(self.text), *self.headers.bare_texts.values()]
-
-    def _scan(self) -> Headers:
-        flags = self.flags
-        angled = [*flags.values("-I"), *filter(None, os.environ.get("CPATH", "").split(os.pathsep))]
-        angled = [self.folder, *angled] if self._folder_is_angled else angled
-        quoted = [self.folder, *flags.values("-iquote")]
-        return Headers(self.text, self.folder, quoted, angled, flags.sources, self._macro_values)
-
-    @lazy
-    def digests(self) -> dict[str, Any]:
-        """The parts of the source, for decisions: with no comments, blank lines or paths."""
-        names = self.headers.names
-        headers: dict[str, str] = {}
-        for path, text in self.headers.bare_texts.items():
-            headers[names[path]] = digest(headers.get(names[path], ""), text)[:16]
-        return {
-            "text": digest(self.bare_texts[0])[:16],
-            "headers": headers,
-            "flags": " ".join(self.flags.portable),
-        }
-
-    def exact_parts(self, system: SystemHeaders, tells_all: bool = False) -> tuple[list[str], list[str]]:
-        """The texts and the paths, as far as they can get into a binary."""
-        texts = [self.text, *self.headers.texts.values()]
-        for_debugging = tells_all or any(flag.startswith(_DEBUG_FLAGS) for flag in self.flags.words)
-        code = "\n".join([*self.bare_texts, *self._macro_values])
-        if not (for_debugging or system.tells_lines or any(word in code for word in _TELLS_LINES)):
-            texts = [without_blank_lines(text) for text in texts]
-        places = [self.path or "", *self.headers.texts]
-        if not (for_debugging or system.tells_paths or any(word in code for word in _TELLS_PATHS)):
-            places = []
-        return texts, places
-
-    def is_current(self) -> bool:
-        """Whether the headers on disk are still those that the digests describe."""
-        return not (self.headers.texts or self.headers.wanted) or self._scan().texts == self.headers.texts
 
 
 class NativeProgram(Program):
@@ -156,26 +58,30 @@ class NativeProgram(Program):
     `templated` are the names that the source's templates declare. `prelude` defines the dialect's own words.
     """
 
-    runs_in_worker = has_binaries = True
+    runs_in_worker = has_binaries = has_replay = True
     binder: Binder
 
     def __init__(
         self,
         source: TextSource,
         text: SourceText,
-        kernel: str,
-        parameters: Mapping[str, Parameter],
+        reading: Reading,
         templated: Collection[str],
-        dialect: Dialect = "c",
         prelude: str = "",
     ) -> None:
-        self._source, self.text, self.kernel, self._parameters = source, text, kernel, parameters
-        self.dialect, self.templated, self.bare_texts = dialect, templated, text.bare_texts
-        self._texts = [*text.bare_texts, prelude]
+        self._source, self.text, self._reading, self._prelude = source, text, reading, prelude
+        self.kernel, self._parameters = kernel, parameters = reading.kernel, reading.parameters
+        self.dialect, self.templated, self.bare_texts = text.dialect, templated, text.bare_texts
+        self._deduced = templated  # The names of the types that `with_deduced_types` may define.
         self._cleared: set[str] = set()  # Templated names that the source does not need as macros.
         self.entry, self.sizes = source._entry or kernel, source._sizes
         # What decisions know the source by.
         self._parts = text.digests | {"entry": " ".join([self.entry, *(source._signature or "").split()])}
+        if any(each.flags.values("-x") != text.flags.values("-x") for each in text.choices):
+            raise Error(f"tw.Flags cannot choose the language of {kernel}. Put `-x` in the source's `flags`.")
+        if flags := [name for name, each in parameters.items() if each.hint is Flags]:
+            others = {canonical(each.digests["headers"]) for each in text.choices}
+            self._parts["tuned flags"] = f"{', '.join(flags)} {digest(*sorted(others))[:16]}"
         if source._constants is not None:
             from tunewell.toolchain.python_code import portable_digest
 
@@ -191,8 +97,18 @@ class NativeProgram(Program):
         """The processor that it is built for: a digest, and a few words."""
 
     @abstractmethod
-    def _name(self, defines: Sequence[str], call: Call) -> str:
+    def _name(self, config: Config, call: Call) -> str:
         """What a bundle knows a binary by: the same on every machine that can run it, compiler or not."""
+
+    @abstractmethod
+    def _read_prototype(self) -> Prototype:
+        """From the source itself, where no `signature` is given."""
+
+    def _particulars(self, config: Config, call: Call) -> list[str]:
+        """What tells one binary of the kernel from another: its macros, its flags and its structs' dtypes."""
+        text = self.text.under(config)
+        records = [str(each.dtype) for each in call.named.values() if isinstance(each, np.void)]
+        return [*self.defines(config, call.actual), *[canonical(text.digests)] * bool(text.chosen), *records]
 
     @lazy
     def _parts_digest(self) -> str:
@@ -210,8 +126,17 @@ class NativeProgram(Program):
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self.binder.bind(args, kwargs)
 
+    def record(self, call: Call, configs: Sequence[Config]) -> dict[str, Any]:
+        numbers = {
+            name: each for name, each in call.named.items() if isinstance(each, complex | np.complex64)
+        }
+        return {name: {"replay": "complex", "text": str(complex(each))} for name, each in numbers.items()}
+
+    def replay(self, name: str, recorded: Mapping[str, Any]) -> complex:
+        return complex(recorded["text"])
+
     def is_at_hand(self, config: Config, call: Call, shelf: Shelf) -> bool:
-        return self.compiler.found or bool(shelf.shipped(self._name(self.defines(config, call.actual), call)))
+        return self.compiler.found or bool(shelf.shipped(self._name(config, call)))
 
     def _binary(
         self, name: str, config: Config, shelf: Shelf, key: Callable[[], str], build: Callable[[], Binary]
@@ -230,62 +155,186 @@ class NativeProgram(Program):
         if binary := shipped or shelf.cache.get(exact := key()):
             count("binary_hits")
             return binary, shipped is not None
-        return shelf.cache.build_once(exact, built, self._is_unchanged), False
+        return shelf.cache.build_once(exact, built, lambda: self._is_unchanged(config)), False
 
     def _cached_texts(
-        self, parts: Sequence[str], shelf: Shelf, make: Callable[[], Sequence[str]]
+        self, config: Config, parts: Sequence[str], shelf: Shelf, make: Callable[[], Sequence[str]]
     ) -> list[str]:
         """What a compiler says for `inspect`. It is cached with no image, so it never goes into a bundle."""
         key, cache = digest("listing", __version__, *parts), shelf.cache
         kept = cache.get(key) or cache.build_once(
-            key, lambda: Binary(b"", {"texts": make()}), self._is_unchanged
+            key, lambda: Binary(b"", {"texts": make()}), lambda: self._is_unchanged(config)
         )
         return list(kept.about["texts"])
 
+    def _kept_prototype(
+        self, key: Callable[[], str] | None, read: Callable[[], Prototype]
+    ) -> Prototype | None:
+        """What `read` has a compiler say. A bundle carries it, so that serving needs no compiler.
+
+        `key` gives a digest of all that it depends on. Without one there is no compiler to ask.
+        """
+        from tunewell.backends.native import expansion
+
+        shelf, name = self._reading.shelf(), digest(expansion.FORMAT, self._parts_digest)
+        about = {"variant": name, "source": self._parts_digest, "needs": []}
+        if not (kept := shelf.shipped(name)) and key:
+            exact = digest(name, __version__, key(), *self._first_defines())
+            kept = shelf.cache.get(exact) or shelf.cache.build_once(
+                exact, lambda: Binary(expansion.encoded(read()), about), lambda: self._is_unchanged({})
+            )
+        return expansion.decoded(kept.image) if kept else None
+
+    def _first_config(self, position: int = 0) -> Config:
+        return {name: each.values[position] for name, each in self._parameters.items()}
+
+    def _first_defines(self, position: int = 0) -> list[str]:
+        """The macros of one config, as far as they are known without a problem."""
+        constants = {} if callable(self._source._constants) else self._constants({})
+        return macros({**self._first_config(position), **constants}, self._parameters, self.dialect)
+
+    @lazy
+    def _unknown(self) -> set[str]:
+        """The macros that have no one value for the whole kernel."""
+        text, constants = self.text, self._source._constants
+        own = text.flags.values("-D", "-U")
+        chosen = [each for choice in text.choices for each in choice.flags.values("-D", "-U")[len(own) :]]
+        unknown = {*self._parameters, *(each.partition("=")[0] for each in chosen)}
+        return unknown | self._guarded if constants is not None else unknown  # It may define them first.
+
+    @lazy
+    def _guarded(self) -> set[str]:
+        code = "\n".join(self.bare_texts) if "#" in self.bare_texts[0] else ""
+        return set(re.findall(r"#\s*if(?:ndef +|\s?!\s?defined\s?\(?)(\w+)", code)) if code else set()
+
     def prototype(self) -> Prototype:
         """The entry's prototype. A type that differs between configs is left open."""
-        text, unknown, constants = self.text, set(self._parameters), self._source._constants
-        code = "\n".join(text.bare_texts) if "#" in text.bare_texts[0] else ""
-        guarded = set(re.findall(r"#\s?if(?:ndef |\s?!\s?defined\s?\(?)(\w+)", code)) if code else set()
-        for name in sorted(unknown - guarded) if code else ():
+        code = "\n".join(self.bare_texts) if "#" in self.bare_texts[0] else ""
+        for name in sorted(self._parameters.keys() - self._guarded) if code else ():
             if re.search(rf"(?m)^#\s?define {re.escape(name)}\b", code):
                 warn_once(
                     ("defined", self.kernel, name),
                     f"The source of {self.kernel} defines {name} itself, which overrides the tuned value. "
                     f"Put that line under `#ifndef {name}`.",
                 )
-        for name in sorted(unknown & unroll_counts(code) if code else ()):
+        for name in sorted(self._parameters.keys() & unroll_counts(code) if code else ()):
             if self._parameters[name].hint is Unroll:
                 raise Error(
                     f"{name} is a tw.Unroll, which stands for a whole pragma, but {self.kernel} uses it as "
                     f"the count in one. Replace that line with `{name}` alone, or give {name} a plain list "
                     "of integers."
                 )
-        if constants is not None:
-            unknown |= guarded  # It may define them first.
-        signature = self._source._signature
-        read = read_signature if signature else read_prototype
-        prototype = read(signature or self.entry, self._texts, text.flags.values("-D"), unknown)
-        shared = {each.alias for each in prototype.arguments if each.is_array}
-        for each in (*prototype.arguments, prototype.result):
-            is_settled = each.type or each.alias in {*shared, *unknown, *self.templated} or constants
-            if not is_settled and not each.alias.startswith("enum "):
-                raise Error(
-                    f"The type {each.alias} of `{each.name}` in {self.kernel} is not known without "
-                    "compiling, so its range cannot be checked. Pass `signature=`, a prototype with plain "
-                    "types."
-                )
+        if signature := self._source._signature:
+            prototype = self._settled(self._read_plainly(signature, read_signature))
+        else:
+            prototype = self._read_prototype()
+        for each in prototype.arguments:
             if each.name in self._parameters:
                 raise Error(
                     f"{each.name} is both a parameter and an argument of {self.kernel}. Rename one of them."
                 )
         return prototype
 
+    def _read_plainly(self, what: str, read: Callable[..., Prototype] = read_prototype) -> Prototype:
+        texts = [] if self.dialect == "fortran" else [*self.bare_texts, self._prelude]
+        return read(what, texts, self.text.flags.values("-D"), self._unknown)
+
+    def _settled(self, prototype: Prototype, varying: Collection[str] = ()) -> Prototype:
+        """Raises `Unreadable` if nothing will tell the type of one of its numbers."""
+        constants = self._source._constants
+        told = {
+            *self._unknown,
+            *self.templated,
+            *varying,
+            *(constants if isinstance(constants, Mapping) else ()),
+        }
+        told |= {each.alias for each in prototype.arguments if each.is_array}
+        unknown = [
+            each
+            for each in (*prototype.arguments, prototype.result)
+            if not (each.type or each.is_record or each.alias in told or each.alias.startswith("enum "))
+        ]
+        # With `constants`, C takes such a number as a double, and converts it itself.
+        if unknown and not (callable(constants) or (constants and self.dialect == "c")):
+            remedy = prototype.with_stand_in(
+                unknown, "double" if self.dialect == "c" else "float", self.entry
+            )
+            raise Unreadable(
+                f"The type {unknown[0].alias} of `{unknown[0].name}` in {self.kernel} is not known, so "
+                f"its range cannot be checked. {remedy}"
+            )
+        return prototype
+
+    def _read_or_expand(self, expand: Callable[[], Prototype | None]) -> Prototype:
+        """The source's own text tells most prototypes. `expand` asks a preprocessor, if there is one."""
+        try:
+            plain = self._settled(self._read_plainly(self.entry))
+        except Unreadable:
+            if (expanded := expand()) is None:
+                raise
+            return expanded
+        words = " ".join(" ".join([*each.extents, each.alias]) for each in plain.arguments if each.extents)
+        names = [each.name for each in plain.arguments]
+        unresolved = {word for word in words.split() if word.isidentifier()} - {
+            *self._unknown,
+            *self.templated,
+            *names,
+        }
+        if not unresolved and not has_directive_inside(self.entry, self.bare_texts):
+            return plain
+        try:
+            expanded = expand() or plain
+        except Unreadable:
+            return plain
+        if [each.name for each in expanded.arguments] != names:
+            return expanded
+        # Only extents are taken, since the types that are left open are part of the keys that users stored.
+        pairs = zip(plain.arguments, expanded.arguments, strict=True)
+        return plain._replace(arguments=tuple(own._replace(extents=other.extents) for own, other in pairs))
+
+    def _expanded(
+        self, preprocess: Callable[[list[str], str], str], undecidable: Collection[str] = ()
+    ) -> Prototype:
+        """`preprocess` takes macros, and lines to put after the source."""
+        from tunewell.backends.native.expansion import read_expanded, varying_names
+
+        constants, first = self._source._constants, self._first_config()
+        tuned = self._unknown - self._guarded.difference(self._parameters)
+        varying = varying_names(self.bare_texts, tuned, callable(constants))
+        open_names = varying | varying_names(self.bare_texts, undecidable, False)
+        # A tuned text may be a type, which must stay open. A macro that stands for itself does that.
+        names = [each.partition("=")[0] for each in self._first_defines()]
+        defines = [
+            f"{name}={name}" if isinstance(first.get(name), str) else each
+            for name, each in zip(names, self._first_defines(), strict=True)
+        ]
+        prototype = read_expanded(
+            self.entry, self.bare_texts, self._prelude, open_names, lambda more: preprocess(defines, more)
+        )
+        return self._settled(prototype, varying)
+
+    def with_deduced_types(
+        self, defines: list[str], problem: Problem, spelt: Callable[[str], str | None]
+    ) -> list[str]:
+        """Adds each template type that no macro gives, from the dtype of the arrays that have it."""
+        known = {each.partition("=")[0] for each in defines}
+        for each in self.binder.prototype.arguments:
+            dtype = problem.get(f"{each.name}.dtype", "float32")
+            is_open = each.is_array and each.alias in self._deduced and each.alias not in known
+            if is_open and dtype and (spelling := spelt(dtype)):
+                known.add(each.alias)
+                defines.append(f"{each.alias}={spelling}")
+        return defines
+
+    def _shapes(self, config: Config, defines: Sequence[str]) -> Shapes:
+        extents = {each.name: each.extents for each in self.binder.prototype.arguments}
+        return self.binder.shapes_of(extents, [*defines, *self.text.under(config).flags.values("-D")])
+
     def declared(self, declaration: str, defines: Sequence[str] = ()) -> Argument:
         """What a declaration, such as `real *x`, means in this source under these macros."""
-        known = [*self.text.flags.values("-D"), *defines]
+        known, texts = [*self.text.flags.values("-D"), *defines], [*self.bare_texts, self._prelude]
         unknown = () if defines else self._parameters
-        return read_signature(f"void f({declaration})", self._texts, known, unknown).arguments[0]
+        return read_signature(f"void f({declaration})", texts, known, unknown).arguments[0]
 
     def _constants(self, problem: Problem) -> Mapping[str, Any]:
         given = self._source._constants
@@ -329,8 +378,8 @@ class NativeProgram(Program):
         lines = [f"#line 1 {shown}", self.text.text, "", *map(directive, late)]
         return [each for each in defines if each not in late], "\n".join(lines)
 
-    def _is_unchanged(self) -> bool:
-        if not (unchanged := self.text.is_current()):
+    def _is_unchanged(self, config: Config) -> bool:
+        if not (unchanged := self.text.under(config).is_current()):
             warn_once(
                 ("edited", self._parts_digest),
                 f"A header of {self.kernel} was edited while this process ran, so new binaries are not "
@@ -342,8 +391,9 @@ class NativeProgram(Program):
 class NativeVariant(Variant):
     """A `Variant` of a `NativeProgram`. `name` and `code_digest` are the two parts of `Variant.binary`."""
 
-    def __init__(self, program: NativeProgram, name: str, code_digest: str) -> None:
+    def __init__(self, program: NativeProgram, name: str, code_digest: str, shapes: Shapes) -> None:
         self._program, self.binary = program, [name, code_digest[:16]]
+        self.shapes = shapes  # The declared extents of arrays, with this config's macros in them.
 
     @abstractmethod
     def launch(self, *args: Any, **kwargs: Any) -> Any:

@@ -20,9 +20,10 @@ _NOISE = frozenset(
     "constexpr typename std :: __local".split()
 )
 _SCOPES = ("namespace", "struct", "class")
-_TYPEDEF = r"\btypedef\s(?:(struct|union|enum)\b[^;{}]*\{[^{}]*\})?([^;{}]+);"
+_BODY = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"  # With up to two more inside it.
+TYPEDEF = rf"\btypedef\s(?:(struct|union|enum)\b[^;{{}}]*{_BODY})?([^;{{}}]+);"
+_QUALIFIERS = ("const", "volatile", "register", "&", "__private", "private", "__grid_constant__")
 _DEEPEST_ALIAS = 16
-_REMEDY = "Pass `signature=`, a plain prototype such as 'void f(long n, const float *x, float *y)'."
 
 
 class CType(NamedTuple):
@@ -42,7 +43,13 @@ class CType(NamedTuple):
     @property
     def largest(self) -> float:
         """The largest finite value of a floating-point type."""
-        return {"float16": 65504.0, "float32": 3.4028235677973362e38}.get(self.dtype, 1.7976931348623157e308)
+        if self.dtype in ("float32", "complex64"):
+            return 3.4028235677973362e38
+        return 65504.0 if self.dtype == "float16" else 1.7976931348623157e308
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.startswith("complex")
 
 
 VOID = CType("void", "void")
@@ -119,18 +126,42 @@ class Argument(NamedTuple):
     is_opaque: bool = False  # It points to a struct, a vector or a row, which no dtype spells.
     is_local: bool = False  # It points to OpenCL's local memory, which the launch provides.
     lanes: int = 1  # of a GPU's vector type
+    is_record: bool = False  # It is a struct by value, and `alias` spells its type.
+    extents: tuple[str, ...] = ()  # As C expressions, the slowest axis first. One that is left out is empty.
+    rank: int = 0  # Of a Fortran array of assumed shape, which the kernel is told.
+    is_required: bool = False  # It is a Fortran array that is not `optional`.
 
 
 class Prototype(NamedTuple):
     arguments: tuple[Argument, ...]
     result: Argument
+    written: tuple[str, ...] = ()  # The result's type and each argument, as a `signature` would have them.
+
+    def signature(self, entry: str) -> str:
+        """The keyword argument that declares it, for a message."""
+        result, *arguments = self.written
+        return f'signature="{result} {name_in(entry)}({", ".join(arguments) or "void"})"'
+
+    def with_stand_in(self, unknown: Sequence[Argument], kind: str, entry: str) -> str:
+        """The remedy for numbers whose type is not known."""
+        names, everyone = {each.name for each in unknown}, (self.result, *self.arguments)
+        written = [
+            text if each.name not in names else kind if each is self.result else f"{kind} {each.name}"
+            for each, text in zip(everyone, self.written, strict=True)
+        ]
+        signature = self._replace(written=tuple(written)).signature(entry)
+        return f"Pass {signature}, with the real type in place of `{kind}` if it is another."
 
 
-class NotFound(Error):
+class Unreadable(Error):
+    """The prototype cannot be used as it stands. It may be, once a preprocessor has been over the source."""
+
+
+class NotFound(Unreadable):
     """The source has no such function, or is too faulty to tell."""
 
 
-class _Declaration(NamedTuple):
+class Declaration(NamedTuple):
     head: list[str]  # What stands before the name.
     inner: list[str]  # What is between its brackets.
     has_body: bool
@@ -141,8 +172,22 @@ def read_prototype(
     entry: str, texts: Sequence[str], defines: Iterable[str], tuned: Collection[str]
 ) -> Prototype:
     """`entry`'s prototype in `texts`, which have no comments. The macros in `tuned` stay unknown."""
-    path, given = _read_entry(entry)
-    name, scope = path[-1], "".join(f"::{each}" for each in path[:-1])
+    name, given = name_in(entry), _read_entry(entry)[1]
+    found, aliases = declarations_of(entry, texts), _aliases(texts, defines, tuned)
+    prototypes = [_parse(each.head, each.inner, given, aliases, name) for each in found]
+    forms = {
+        (each.result, *(one._replace(extents=()) for one in each.arguments)): each for each in prototypes
+    }
+    if len(forms) > 1:
+        choices = " or ".join(each.signature(entry) for each in forms.values())
+        raise Unreadable(f"The source declares {name!r} in several ways. Say which is meant, with {choices}.")
+    return prototypes[0]
+
+
+def declarations_of(entry: str, texts: Sequence[str]) -> list[Declaration]:
+    """Those that `entry` may mean. Raises `NotFound` if there are none."""
+    *scopes, name = _read_entry(entry)[0]
+    scope = "".join(f"::{each}" for each in scopes)
     code = [_without_directives(text) for text in texts]
     found = [each for text in code if name in text for each in _declarations(name, _tokens(text))]
     if not found:
@@ -150,15 +195,24 @@ def read_prototype(
         defined = [each for each in defined if each not in ("if", "for", "while", "switch")]
         raise NotFound(
             f"The source has no function {name!r} that can be read. Name it with `entry=`. "
-            f"{did_you_mean(name, defined) + ' ' if defined else ''}If a macro declares it: {_REMEDY}"
+            f"{did_you_mean(name, defined) + ' ' if defined else ''}If a macro declares it: {_remedy(name)}"
         )
     found = [each for each in found if each.scope == scope] or found
-    found = [each for each in found if each.has_body] or found
-    aliases = _aliases(texts, defines, tuned)
-    prototypes = {_parse(each.head, each.inner, given, aliases, name) for each in found}
-    if len(prototypes) > 1:
-        raise Error(f"The source declares {name!r} in several ways. Say which is meant. {_REMEDY}")
-    return prototypes.pop()
+    return [each for each in found if each.has_body] or found
+
+
+def has_directive_inside(entry: str, texts: Sequence[str]) -> bool:
+    """Whether an `#if` or the like stands among the function's arguments."""
+    name = re.escape(name_in(entry))
+    return any("\n#" in text and re.search(rf"\b{name}\s?\([^;{{)]*\n#", text) for text in texts)
+
+
+def name_in(entry: str) -> str:
+    return _read_entry(entry)[0][-1]
+
+
+def _remedy(name: str = "f") -> str:
+    return f'Pass a plain prototype, such as signature="void {name}(long n, const float *x, float *y)".'
 
 
 def _read_entry(entry: str) -> tuple[list[str], list[list[str]]]:
@@ -181,11 +235,10 @@ def read_signature(
 ) -> Prototype:
     tokens = _tokens(signature.strip().rstrip(";"))
     if "(" not in tokens or _end_of(tokens, start := tokens.index("(")) != len(tokens) - 1:
-        raise Error(f"The signature {signature!r} is not a prototype. {_REMEDY}")
+        raise Error(f"The signature {signature!r} is not a prototype. {_remedy()}")
     head = tokens[:start] if start and tokens[start - 1] in TYPE_WORDS else tokens[: max(start - 1, 0)]
-    return _parse(
-        head or ["void"], tokens[start + 1 : -1], [], _aliases(texts, defines, tuned), "the signature"
-    )
+    name = tokens[len(head)] if len(head) < start else "f"
+    return _parse(head or ["void"], tokens[start + 1 : -1], [], _aliases(texts, defines, tuned), name)
 
 
 def _found(pattern: str, text: str, *words: str) -> list[Any]:
@@ -241,7 +294,7 @@ def _split(tokens: Sequence[str]) -> list[list[str]]:
     return [part for part in parts if part]
 
 
-def _declarations(name: str, tokens: list[str]) -> Iterable[_Declaration]:
+def _declarations(name: str, tokens: list[str]) -> Iterable[Declaration]:
     scopes: list[str] = []
     for at in range(len(tokens) - 1):
         if tokens[at] == "{":
@@ -270,7 +323,7 @@ def _declarations(name: str, tokens: list[str]) -> Iterable[_Declaration]:
             and head.count("(") == head.count(")")
         ):
             result = tail[tail.index("->") + 1 :] if "->" in tail else []
-            yield _Declaration(head + result, tokens[at + 2 : end], tokens[stop] == "{", "".join(scopes))
+            yield Declaration(head + result, tokens[at + 2 : end], tokens[stop] == "{", "".join(scopes))
 
 
 def _aliases(texts: Sequence[str], defines: Iterable[str], tuned: Collection[str]) -> dict[str, list[str]]:
@@ -281,7 +334,7 @@ def _aliases(texts: Sequence[str], defines: Iterable[str], tuned: Collection[str
             meanings.setdefault(name, set()).add(meaning)
         for name, meaning in _found(r"\busing (\w+) ?= ?([^;]+);", text, "using"):
             meanings.setdefault(name, set()).add(meaning)
-        for kind, body in _found(_TYPEDEF, text, "typedef"):
+        for kind, body in _found(TYPEDEF, text, "typedef"):
             words = _tokens(body)
             if names := [word for word in words if word.isidentifier() and word != "vector"]:
                 meaning = " ".join([kind, *(word for word in words if word != names[-1])])
@@ -320,47 +373,78 @@ def _parse(
         raise Error(
             f"{where} has {len(parts)} arguments, and the most is {MOST_ARGUMENTS}. Pass some in an array."
         )
-    arguments = tuple(_argument(_before("=", part), at, aliases, where) for at, part in enumerate(parts))
+    parts = [_before("=", part) for part in parts]
+    arguments = [_argument(part, at, aliases) for at, part in enumerate(parts)]
     words = _expanded([word for word in head if word != "auto"], aliases)
     result = Argument("return", type_named(words), _alias(words))
-    if "*" in words or "struct" in words or "vector" in words or not (result.type or result.alias):
-        raise Error(f"What {where} returns cannot be used: it must be nothing or a number. {_REMEDY}")
-    return Prototype(arguments, result)
+    is_number = {"*", "struct", "vector"}.isdisjoint(words) and bool(result.type or result.alias)
+    returned = _spelt([word for word in words if word in TYPE_WORDS]) if result.type else result.alias
+    written = [_spelt(part) if each else _nearest(part) for part, each in zip(parts, arguments, strict=True)]
+    prototype = Prototype(
+        tuple(filter(None, arguments)), result, (returned if is_number else "void", *filter(None, written))
+    )
+    if None in arguments:
+        raise Unreadable(
+            f"The argument `{_spelt(parts[arguments.index(None)])}` of {where} cannot be passed. Arguments "
+            "must be numbers, plain structs, or pointers to arrays. Wrap the function in one that takes "
+            "those, and name that with `entry=`. Or, where the compiler can convert what stands in for it, "
+            f"pass {prototype.signature(where)}."
+        )
+    if not is_number:
+        raise Unreadable(
+            f"What {where} returns cannot be used: it must be nothing or a number. To ignore it, pass "
+            f"{prototype.signature(where)}."
+        )
+    return prototype
 
 
-def _argument(tokens: list[str], position: int, aliases: Mapping[str, list[str]], where: str) -> Argument:
+def _spelt(tokens: Sequence[str]) -> str:
+    return re.sub(r" ?(::|[\[(<]) ?| (?=[\]),>])|(?<=\*) ", r"\1", " ".join(tokens))
+
+
+def _nearest(tokens: list[str]) -> str:
+    """For an argument that cannot be passed: one that can, and that C would convert to it."""
+    declarator = _before("[", _before(")", tokens))
+    if not (names := [word for word in declarator if word.isidentifier()]):
+        return ""  # It is `...`.
+    name = "" if names[-1] in TYPE_WORDS else names[-1]
+    kind = "void *" if {"*", "[", "("} & {*tokens} else "long " if "__int128" in tokens else "double "
+    return (kind + name).strip()
+
+
+def _argument(tokens: list[str], position: int, aliases: Mapping[str, list[str]]) -> Argument | None:
+    """None if it cannot be passed."""
     declarator = [word for word in _before("[", tokens) if word not in "()"]
     names = [word for word in declarator if word.isidentifier() and word not in _NOISE]
     is_named = len(names) > 1 and names[-1] not in TYPE_WORDS
     name = names[-1] if is_named else f"arg{position}"
     words = _expanded([word for word in declarator if not is_named or word != name], aliases)
     pointee = _before("*", words)
-    stars, brackets = words.count("*"), tokens.count("[")
+    extents = _extents(tokens, aliases)
+    stars, brackets = words.count("*"), len(extents)
     is_rows = brackets > 1 or (brackets > 0 and "(" in _before("[", tokens))
     is_array = bool(stars or brackets)
     is_aggregate = bool({"struct", "union", "vector"} & {*pointee})
     kind = None if {"struct", "union"} & {*pointee} else type_named(pointee)
     if register := _found(r"^__m\d+(\w*)$", _alias(pointee), "__m"):  # x86's vector types
         is_aggregate, kind = True, type_holding({"": "float32", "d": "float64"}.get(register[0], ""))
-    is_compound = not is_array and (is_aggregate or bool(kind and "complex" in kind.dtype))
+    lanes = next((int(word) for word in pointee if word.isdecimal()), 1) if "vector" in pointee else 1
+    if not is_array and lanes == 2 and kind and kind.dtype in ("float32", "float64"):  # A GPU's float2
+        is_aggregate, kind, lanes = False, type_named([kind.spelling, "_Complex"]), 1
+    is_record = not is_array and "struct" in pointee
     if (
         "..." in tokens
         or stars + bool(brackets and not is_rows) > 1
         or ("(" in _before("[", tokens) and not brackets)
         or ("&" in words and "const" not in words)
         or not (kind or is_aggregate or _alias(pointee))
-        or is_compound
+        or (is_aggregate and not is_array and not is_record)
         or (not is_array and kind == VOID)
     ):
-        remedy = (
-            "Take its parts as separate numbers, or take a pointer to it."
-            if is_compound
-            else "Wrap the function in one that takes those, and name that with `entry=`."
-        )
-        raise Error(
-            f"The argument `{' '.join(tokens)}` of {where} cannot be passed. Arguments must be numbers, or "
-            f"pointers to arrays. {remedy}"
-        )
+        return None
+    if is_record:
+        spelling = [word for word in declarator[: -1 if is_named else None] if word not in _QUALIFIERS]
+        return Argument(name, None, _spelt(spelling), is_record=True)
     is_opaque = is_rows or is_aggregate or kind == VOID
     alias = (
         ""
@@ -368,9 +452,23 @@ def _argument(tokens: list[str], position: int, aliases: Mapping[str, list[str]]
         else _alias(_expanded(_before("*", declarator[:-1]), {}) if is_aggregate else pointee)
     )
     is_output, is_local = is_array and "const" not in pointee, "__local" in pointee
-    lanes = next((int(word) for word in pointee if word.isdecimal()), 1) if "vector" in pointee else 1
     kind = None if kind == VOID else kind
-    return Argument(name, kind, alias, is_array, is_output, is_opaque, is_local, lanes)
+    argument = Argument(name, kind, alias, is_array, is_output, is_opaque, is_local, lanes)
+    if {*extents} == {":"}:
+        return argument._replace(is_opaque=False, rank=len(extents))
+    extents = ("", *extents) if stars and brackets else extents  # A pointer to rows
+    # No dtype tells how many of an array's elements make one struct, so those extents cannot be checked.
+    return argument if is_aggregate or extents == ("",) else argument._replace(extents=extents)
+
+
+def _extents(tokens: list[str], aliases: Mapping[str, list[str]]) -> tuple[str, ...]:
+    extents, at = [], len(_before("[", tokens))
+    while tokens[at : at + 1] == ["["]:
+        end = _end_of(tokens, at)
+        words = [word for word in _expanded(tokens[at + 1 : end], aliases) if word not in _NOISE]
+        extents.append(" ".join(words))
+        at = end + 1
+    return tuple(extents)
 
 
 def _before(mark: str, tokens: list[str]) -> list[str]:
@@ -388,7 +486,7 @@ def _expanded(words: Sequence[str], aliases: Mapping[str, list[str]], depth: int
         else:
             expanded.append(word)
         if len(expanded) > 1000:
-            raise Error(f"The macros in a prototype expand to over 1,000 words. {_REMEDY}")
+            raise Error(f"The macros in a prototype expand to over 1,000 words. {_remedy()}")
     return expanded
 
 

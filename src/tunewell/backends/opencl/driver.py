@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tunewell.backends.gpu.protocol import Geometry, Limits, NoDevice
+from tunewell.backends.gpu.protocol import LOCAL, Geometry, Limits, NoDevice
 from tunewell.backends.opencl import builder
 from tunewell.backends.opencl.devices import (
     ENVIRONMENT,
@@ -32,7 +32,7 @@ from tunewell.core.records import canonical, digest
 from tunewell.core.state import lazy, once
 from tunewell.toolchain.commands import Outcome, failure
 from tunewell.toolchain.compile_pool import ask
-from tunewell.toolchain.gpu.protocol import DeviceCode, GpuCompiler, Unit
+from tunewell.toolchain.gpu.protocol import BadFlags, DeviceCode, GpuCompiler, Unit
 
 _POCL = "Portable Computing Language"
 _POCL_SMALL_GRID = 65535
@@ -99,7 +99,7 @@ class DriverCompiler(GpuCompiler):
         with self._builders, compiling():
             code, log, image = ask(self.label, builder.__name__, self._setting, request, seconds)
         if code == _INVALID_OPTIONS:
-            raise Error(f"{self.label} does not take the flags {list(unit.flags)}. Correct `flags`. {log}")
+            raise BadFlags(f"{self.label} does not take the flags {list(unit.flags)}. Correct `flags`. {log}")
         if code is None or code in _UNABLE:
             raise Starved(f"{self.label} cannot compile here: {log}")
         if code:
@@ -212,7 +212,8 @@ class OpenCLDriver:
         queues = {each.queue for each in arrays} | {
             each for each in args if isinstance(each, cl.CommandQueue)
         }
-        if any(each.offset for each in arrays) or None in queues or any(each is None for each in args):
+        lacks_queue = len(args) > sum(code != LOCAL for code in function.slots) and args[-1] is None
+        if any(each.offset for each in arrays) or None in queues or lacks_queue:
             return None
         if len(queues) == 1 and _is_in_order(queue := next(iter(queues))):
             return direct_launch(function, geometry, args, slow, queue, waits=False)

@@ -40,7 +40,7 @@ def launch({names}):
 
 
 class LoadedKernel:
-    def __init__(self, context: Any, device: Any, code: Code, slots: str) -> None:
+    def __init__(self, context: Any, device: Any, code: Code, slots: Sequence[str]) -> None:
         # PyOpenCL's `Program` would add options of its own, and warn of whatever is in the log.
         program = cl._cl._Program(context, [device], [code.image])
         program._build(b"", [device])
@@ -73,7 +73,7 @@ class CommandQueue:
         self.queue, self._device, self.is_private = queue, device, is_private
         self.context, self.handle = queue.context, queue.int_ptr
 
-    def load(self, code: Code, slots: str) -> LoadedKernel:
+    def load(self, code: Code, slots: Sequence[str]) -> LoadedKernel:
         with translated():
             return LoadedKernel(self.context, self._device, code, slots)
 

@@ -23,7 +23,7 @@ class OpenCL(GpuSource):
 
     _dialect = "opencl"
 
-    def _declared(self) -> None:
+    def _validate(self) -> None:
         if self._compiler is not None:
             raise Error("tw.OpenCL is compiled by the device's own driver. Leave `compiler` out.")
 

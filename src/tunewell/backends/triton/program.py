@@ -13,7 +13,7 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from tunewell.backends.accelerator import Accelerator, HostWithTorch, accelerator_at
-from tunewell.backends.protocol import Program, Sensitivity, Source
+from tunewell.backends.protocol import Program, Reading, Sensitivity, Source
 from tunewell.backends.python import CallerProgram
 from tunewell.backends.triton.accesses import accesses_of
 from tunewell.backends.triton.compiler import compiler_of
@@ -29,7 +29,7 @@ from tunewell.backends.triton.launch import (
 from tunewell.backends.triton.stock import Label
 from tunewell.core.arrays import base_tensor, is_tensor, tensor_array
 from tunewell.core.call import Call, Place
-from tunewell.core.domain import Outline, Parameter
+from tunewell.core.domain import Outline
 from tunewell.core.errors import ArgumentError
 from tunewell.core.records import Build, Config, digest, plain
 from tunewell.toolchain.python_code import portable_digest
@@ -68,8 +68,8 @@ class Triton(Source):
     def __init__(self, tuner: Tuner, configs: Configs, outputs: tuple[str, ...] | None) -> None:
         self._given = tuner, configs, outputs
 
-    def _read(self, kernel: str, parameters: Mapping[str, Parameter], key: Collection[str]) -> Program:
-        return TritonProgram(kernel, *self._given, parameters, key)
+    def _read(self, reading: Reading) -> Program:
+        return TritonProgram(reading.kernel, *self._given, reading.parameters, reading.key)
 
 
 class TritonProgram(CallerProgram):

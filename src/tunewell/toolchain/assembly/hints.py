@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from tunewell.core.hints import Inline
+from tunewell.core.hints import Flags, Inline
 from tunewell.toolchain.assembly.output import PARENTHESES, Output, plain_name
 
 _NOT_DECLARED = {"__attribute__", "__declspec", "__launch_bounds__", "__align__", "alignas", "decltype"}
@@ -32,6 +32,8 @@ class HintEffect(NamedTuple):
 def judge(
     name: str, hint: type, value: Any, output: Output, otherwise: Otherwise, bare_texts: Sequence[str]
 ) -> HintEffect:
+    if hint is Flags:
+        return _flagging(value, output, otherwise)
     if value is None:
         why = _why_called(output, marked_functions(name, bare_texts)) if hint is Inline else ""
         return HintEffect(True, f"The compiler decides.{why and ' '}{why}")
@@ -49,6 +51,17 @@ def judge(
             False, f"The calls are the same under True and False.{_quote(_MARK_IGNORED, output)}"
         )
     return HintEffect(True, f"The calls differ from those under {not value}.")
+
+
+def _flagging(flags: str | None, output: Output, otherwise: Otherwise) -> HintEffect:
+    if not flags:
+        return HintEffect(True, "No flags are added.")
+    if not output.operations:
+        return HintEffect(None, "The driver shows no code, so nobody can tell.")
+    plain = otherwise(None)
+    if plain and (plain.instructions, plain.resources()) == (output.instructions, output.resources()):
+        return HintEffect(False, f"The code is the same as without {flags}.")
+    return HintEffect(True, f"The code differs from that without {flags}.")
 
 
 def _inlining(always: bool, marked: Collection[str], output: Output, code: str) -> HintEffect:

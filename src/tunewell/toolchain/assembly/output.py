@@ -175,10 +175,13 @@ class Output:
         return sorted(set(map(plain_name, symbols)))
 
     @lazy
+    def instructions(self) -> list[str]:
+        return [line for each in self._functions for line in each.instructions]
+
+    @lazy
     def operations(self) -> list[str]:
         """The code without its operands, whose numbering changes for no reason."""
-        instructions = (line for each in self._functions for line in each.instructions)
-        return [re.sub(r"^@\S+ ", "", line).partition(" ")[0] for line in instructions]
+        return [re.sub(r"^@\S+ ", "", line).partition(" ")[0] for line in self.instructions]
 
     def resources(self) -> dict[str, Any]:
         """Sizes are in bytes. What the compiler does not tell is None."""
@@ -216,7 +219,7 @@ class Output:
         return counts.get("vgpr_count"), spills, counts.get("group_segment_fixed_size")
 
     def _of_cpu(self) -> tuple[int | None, int | None, int | None]:
-        code = "\n".join(line for each in self._functions for line in each.instructions)
+        code = "\n".join(self.instructions)
         registers = {"".join(numbers) for numbers in re.findall(_VECTOR_REGISTER, code)}
         if not re.search(r"(?m)^\s+\.text", self.assembly):  # Disassembled, so with no remarks.
             return len(registers), None, 0

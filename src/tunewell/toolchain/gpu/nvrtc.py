@@ -13,14 +13,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tunewell.core.device_lock import compiling
-from tunewell.core.errors import BuildError, Error, MissingExtra, NoCompiler
+from tunewell.core.errors import BuildError, MissingExtra, NoCompiler
 from tunewell.core.records import digest
 from tunewell.core.state import lazy
 from tunewell.toolchain.commands import ASKING_SECONDS, Outcome, failure
 from tunewell.toolchain.compile_pool import ask
 from tunewell.toolchain.compiler import CALLER, program_digest
 from tunewell.toolchain.gpu.nvidia import own_flags, require_arch, with_one_inline
-from tunewell.toolchain.gpu.protocol import DeviceCode, GpuCompiler, Unit, addresses, device_code
+from tunewell.toolchain.gpu.protocol import BadFlags, DeviceCode, GpuCompiler, Unit, addresses, device_code
 
 _STAND_INS = os.path.join(os.path.dirname(__file__), "nvrtc_include")  # It has no C library of its own.
 _NEWER_OPTIONS = {
@@ -114,7 +114,7 @@ class Nvrtc(GpuCompiler):
             each.rstrip(b"\0").decode(errors="replace") for each in (log, assembly, *names)
         )
         if status == _INVALID_OPTION:
-            raise Error(f"{log.strip()}\nCorrect `flags`, or pass compiler='nvcc' if they are nvcc's.")
+            raise BadFlags(f"{log.strip()}\nCorrect `flags`, or pass compiler='nvcc' if they are nvcc's.")
         if status == _NO_BUILTINS:
             raise NoCompiler(f"{self._library} does not work: {log.strip()} {_EXTRA}")
         if status != 0 and not more and self._has_met_host_functions(log):

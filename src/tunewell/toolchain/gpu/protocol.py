@@ -9,12 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tunewell.core.errors import BuildError
+from tunewell.core.errors import BuildError, Error
 from tunewell.core.records import digest
 from tunewell.toolchain.commands import run_command
 from tunewell.toolchain.compiler import CALLER, Compiler, environment_digest
 
 NAME_POINTER = "tunewell_name_"
+
+
+class BadFlags(Error):
+    """The compiler does not take one of the flags, whatever the source."""
 
 
 class Unit(NamedTuple):
