@@ -3,7 +3,9 @@ import concurrent.futures
 import dataclasses
 import enum
 import functools
+import importlib.util
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -213,3 +215,69 @@ def test_a_kernel_may_call_a_cold_one_from_a_pool_of_threads():
             return sum(pool.map(inner, range(3)))
 
     assert kernel(function, timeout=30)() == 6
+
+
+JITTED = """
+import numba
+
+@numba.njit("void(int64, float32[:], float32[:], int64)")
+def add(n, x, y, STEP):
+    for i in range(n):
+        y[i] += {factor} * x[i]
+
+def wrapper(n, x, y, *, STEP):
+    add(n, x, y, STEP)
+
+def tuned(function):
+    kernel = tw.Kernel("add", tw.Python(function, outputs=["y"]), space=tw.Space({{"STEP": [1, 2]}}))
+    kernel(4, np.ones(4, "f4"), y := np.ones(4, "f4"))
+    return float(y.sum())
+
+say([tuned(add), tuned(wrapper), numba.__file__])
+"""
+
+
+def test_numba_with_an_explicit_signature_and_outputs_wherever_it_is_installed(project):
+    if not importlib.util.find_spec("numba"):
+        pytest.skip("needs numba, which has no release for this Python yet")
+    (elsewhere := project.folder / "libs").mkdir()
+    for name in "numba", "llvmlite":
+        (elsewhere / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+    usual, moved, edited = (
+        project.python(JITTED.format(factor=factor), **where)
+        for factor, where in ((1, {}), (1, {"PYTHONPATH": elsewhere}), (2, {"PYTHONPATH": elsewhere}))
+    )
+    assert moved["value"][2].startswith(str(elsewhere))
+    seen = [(*each["value"][:2], each["searches"]) for each in (usual, moved, edited)]
+    assert seen == [(8, 8, 2), (8, 8, 0), (12, 12, 2)]
+
+
+ANOTHER_JIT = """
+import functools, os, threading
+
+class Compiled:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+        self.process, self.lock = os.getpid(), threading.Lock()
+
+    def __call__(self, x, y, **config):
+        if not x.flags.writeable:
+            raise TypeError("no matching signature")
+        return self.__wrapped__(x, y, **config)
+"""
+
+
+def test_any_library_that_was_installed_outside_site_packages_counts_by_what_it_wraps(project):
+    project.write("libs/jit/__init__.py", ANOTHER_JIT)
+    project.write("libs/jit-1.0.dist-info/RECORD", "jit/__init__.py,,\n")
+    code = """
+    import jit
+    @jit.Compiled
+    def copy(x, y, *, STEP):
+        y[:] = x
+    kernel = tw.Kernel("copy", tw.Python(copy, outputs=["y"]), space=tw.Space({"STEP": [1, 2]}))
+    kernel(np.ones(4), y := np.zeros(4))
+    say(y.sum())
+    """
+    runs = [project.python(code, PYTHONPATH=project.folder / "libs") for _ in range(2)]
+    assert [(each["value"], each["searches"]) for each in runs] == [(4, 1), (4, 0)]

@@ -31,7 +31,7 @@ from tunewell.core.pytorch import has_memory
 from tunewell.core.records import Build, Config, digest
 from tunewell.core.state import lazy
 from tunewell.toolchain.binaries import Shelf
-from tunewell.toolchain.python_code import code_digest
+from tunewell.toolchain.python_code import digest_and_jit
 
 _Kind = inspect.Parameter
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
@@ -78,7 +78,7 @@ class _Function(CallerProgram):
         kinds = {name: each.kind for name, each in self._signature.parameters.items()}
         self.names = [name for name, kind in kinds.items() if kind < _Kind.KEYWORD_ONLY]
         self._spare = next((name for name, kind in kinds.items() if kind == _Kind.VAR_KEYWORD), None)
-        self._source_digest = code_digest(function)
+        self._source_digest, self._calls_jit = digest_and_jit(function)
 
     @lazy
     def build(self) -> Build:
@@ -131,6 +131,11 @@ class _Function(CallerProgram):
         outputs = self._outputs
         if outputs is None:
             outputs = tuple(name for name in named if name not in arrays or arrays[name].is_writable)
+        elif self._calls_jit:  # A read-only view is of another type to it, so it gets copies.
+            writable = [
+                name for name, array in arrays.items() if array.is_writable and not is_tensor(array.given)
+            ]
+            outputs = tuple(name for name in named if name in (*outputs, *writable))
         launching = Launching(accelerator) if accelerator else None
         casts = autocast_dtypes() if tensors else ()
         modes = {AUTOCAST: " ".join(map(":".join, casts))} if casts else {}

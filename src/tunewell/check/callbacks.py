@@ -87,8 +87,8 @@ def _call_on_copies(reference: Reference, runner: Runner, contents: Any) -> Any:
     try:
         runner.reset(contents)
         return _bound(reference, (), runner.sandbox.arguments(SMALL_INPUT))()
-    except ValueError as error:
-        if "read-only" not in str(error):
+    except (ValueError, TypeError, BufferError) as error:
+        if "read-only" not in str(error) and "readonly" not in str(error):  # NumPy's word, and Numba's.
             raise
     runner.reset(contents)
     return _bound(reference, (), runner.sandbox.arguments(math.inf))()

@@ -6,6 +6,7 @@ No file name, line number, comment or address is in it. A value that cannot be d
 from __future__ import annotations
 
 import collections
+import contextlib
 import dis
 import enum
 import functools
@@ -20,7 +21,6 @@ from typing import Any
 import numpy as np
 
 from tunewell.core.arrays import array_of, is_tensor
-from tunewell.core.errors import Error
 from tunewell.core.records import digest
 from tunewell.toolchain.triton_code import is_part_of_triton, kernel_digest, triton_version
 
@@ -31,12 +31,20 @@ _PLACES = frozenset({"__file__", "__name__", "__spec__", "__loader__", "__cached
 _CLASS_TRIVIA = frozenset(
     {"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "_abc_impl"}
 )
+# Never the user's own code, even in a checkout or a copy. Their objects hold caches, locks and addresses.
+_LIBRARIES = ("tunewell", "numba", "llvmlite", "jax", "jaxlib", "taichi", "warp")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def code_digest(function: object, with_data: bool = True) -> str:
     """Exact, and so bound to this version of Python. Unless `with_data`, arrays count by dtype and shape."""
     return _Digester(function, portable=False, with_data=with_data).of(function, 0)
+
+
+def digest_and_jit(function: object) -> tuple[str, bool]:
+    """`code_digest`, and whether it is or refers to a function that a JIT or Cython has compiled."""
+    digester = _Digester(function, portable=False)
+    return digester.of(function, 0), digester.has_met_jit
 
 
 def portable_digest(function: object) -> str:
@@ -53,6 +61,7 @@ class _Digester:
         while isinstance(root, functools.partial):
             root = root.func
         self._package = _package_of(root)
+        self.has_met_jit = False
         self._done: dict[int, tuple[object, str]] = {}
 
     def of(self, value: Any, depth: int) -> str:
@@ -65,7 +74,7 @@ class _Digester:
             parts = self._parts(value, depth + 1) if depth < _DEEPEST else iter(())
             try:
                 self._done[id(value)] = value, digest(type(value).__name__, *parts)
-            except (Error, RuntimeError):  # It is on a device, or another thread is changing it.
+            except Exception:  # It is on a device, another thread is changing it, or it is a proxy.
                 self._done[id(value)] = value, type(value).__name__
         return self._done[id(value)][1]
 
@@ -102,6 +111,7 @@ class _Digester:
 
     def _instance(self, value: Any, depth: int) -> Iterator[str]:
         kind = type(value)
+        self.has_met_jit |= _is_jitted(value)
         if hasattr(kind, "_source_digest"):  # a tunewell kernel
             yield value._source_digest()
         elif any(map(is_part_of_triton, kind.__mro__)):
@@ -143,7 +153,9 @@ class _Digester:
         referenced = [function.__globals__.get(name) for name in names if name not in _PLACES]
         imported = [sys.modules.get(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
         yield self.of(referenced, depth)
-        modules = [value for value in (*referenced, *cells, *imported) if self._is_own_module(value)]
+        modules = [value for value in (*referenced, *cells, *imported) if isinstance(value, types.ModuleType)]
+        self.has_met_jit |= any(_is_jitted(vars(each).get(name)) for each in modules for name in attributes)
+        modules = list(filter(self._is_own, modules))
         for module in modules:  # Grows, for `package.module.function`.
             for name in attributes:
                 if name in vars(module) and name not in _PLACES:
@@ -182,7 +194,7 @@ class _Digester:
             path = getattr(module, "__file__", None) or ""
         if package in sys.builtin_module_names or path.startswith("<frozen"):
             return False
-        if "-packages" + os.sep in path or package == "tunewell":
+        if "-packages" + os.sep in path or package in _LIBRARIES or _is_installed(package):
             return package == self._package
         return not path.startswith(_STANDARD_LIBRARY)
 
@@ -205,6 +217,40 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 def _package_of(value: object) -> str:
     name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
     return str(name).partition(".")[0]
+
+
+def _is_installed(package: str) -> bool:
+    """Whether an installer put this package where it is, as `pip install --target` does in any folder."""
+    module = sys.modules.get(package)
+    path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    if package == "__main__" or not isinstance(path, str):
+        return False
+    folder = os.path.dirname(path.removesuffix(f"{os.sep}__init__.py"))
+    return os.path.relpath(path, folder or ".") in _installed_files(folder)
+
+
+@functools.cache
+def _installed_files(folder: str) -> frozenset[str]:
+    """The top of each package and module that the records of a folder list."""
+    names: list[str] = []
+    with contextlib.suppress(OSError):
+        for record in (each for each in os.listdir(folder) if each.endswith(".dist-info")):
+            with (
+                contextlib.suppress(OSError),
+                open(os.path.join(folder, record, "RECORD"), errors="replace") as file,
+            ):
+                names += [line.partition(",")[0] for line in file if line.count("/") < 3]
+    return frozenset(names)
+
+
+def _is_jitted(value: object) -> bool:
+    """Such a function may be typed for writable arrays, though it only reads them."""
+    kind = type(value)
+    if not callable(value) or isinstance(value, types.FunctionType | type) or _package_of(value) == "numpy":
+        return False
+    wraps = any(hasattr(value, name) for name in ("py_func", "__wrapped__"))
+    is_foreign = _package_of(kind) not in (*sys.stdlib_module_names, "numpy", "torch", "triton", "tunewell")
+    return kind.__name__ in ("cython_function_or_method", "fused_cython_function") or (wraps and is_foreign)
 
 
 def _cell_value(cell: types.CellType) -> object:

@@ -25,7 +25,7 @@ PARSING = ForkSafeLock()  # In Python 3.11, `ast.parse` is not safe in threads.
 
 def is_jitted(value: object) -> bool:
     """Whether it is a `@triton.jit` or constexpr function, interpreted or not."""
-    is_tritons = any(kind.__module__.startswith("triton.runtime.") for kind in type(value).__mro__)
+    is_tritons = any(str(kind.__module__).startswith("triton.runtime.") for kind in type(value).__mro__)
     return is_tritons and inspect.isfunction(getattr(value, "fn", None))
 
 
