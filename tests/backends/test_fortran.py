@@ -309,3 +309,62 @@ def test_the_example_is_tuned_exported_and_built(tmp_path):
     assert "-DTILE_J=" in (folder / "tuned.rsp").read_text()
     # The module file that the build left beside the source is none of its inputs.
     subprocess.run(["make", "-B", "N=24"], cwd=folder, env=settings | {"TUNEWELL_MODE": "strict"}, check=True)
+
+
+@pytest.mark.parametrize(("comment", "flags"), [("!", []), ("C", ["-ffixed-form"])])
+def test_no_comment_hides_code_from_the_compiler(comment, flags):
+    text = f"""
+      integer function f()
+{comment} It reads data/*.nc
+      f = len('!/*') ! and /* too
+{comment} and */ this, drawn as /\\
+      f = f + 1
+      end
+"""
+    assert kernel(text, flags=flags)() == 4
+
+
+def test_a_macro_that_moves_code_across_column_72_is_that_config_s_failure():
+    def found(line, **keywords):
+        text = f"C     Fixed form.\n      INTEGER FUNCTION F()\n{line}\n      END\n"
+        space = tw.Space({"TT": [10, 1, 100]})
+        return list(
+            statuses(tw.Kernel("f", tw.Fortran(text, **keywords), space=space).resolve(), "TT").items()
+        )
+
+    full = "      F = 0 * TT +".ljust(68) + "1000"
+    for line, failing in (full, {100}), (full + "00000010", {1, 100}), (full[:-9] + "1 ! Notes.", set()):
+        assert {value for value, status in found(line) if status != "ok"} == failing
+    assert {status for _, status in found(full, flags=["-ffixed-line-length-none"])} == {"ok"}
+
+
+def test_a_number_that_a_called_subroutine_sets_is_an_output():
+    text = """
+    subroutine f(n, x, total)
+      real x(n)
+      call add(n + 0, x(1:n), total, n)
+    end
+    recursive subroutine add(n, x, total, m)
+      real x(n)
+      if (n < 0) call add(m, x, total, m)
+      total = sum(x)
+    end"""
+    f = kernel(text)
+    f(4, ones(4), total := np.zeros((), "f4"))
+    assert total == 4
+    with pytest.raises(tw.ArgumentError, match=r"n of f is read as an input.*intent\(out\)"):
+        f(np.array(4, "i4"), ones(4), total)
+
+
+def test_a_macro_that_the_preprocessor_misses_is_not_left_as_a_variable(project):
+    project.write("body.inc", "f = NB\n")
+
+    def declare(line):
+        path = project.write("f.f90", f"integer function f()\n{line}\nend\n")
+        return kernel(path, space=tw.Space({"NB": [8]}))
+
+    for line in "f = nb", "include 'body.inc'":
+        with pytest.raises(tw.TuningError, match="uses NB where it is no macro"):
+            declare(line)()
+    for line in '#include "body.inc"', "nb = NB\nf = nb", "do nb = 1, NB\nf = nb\nend do":
+        assert declare(line)() == 8

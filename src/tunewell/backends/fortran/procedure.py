@@ -6,7 +6,6 @@ Only the compiler can tell it: a kind may come from a compiled module, and a typ
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tunewell.backends.native.prototype import (
@@ -59,9 +58,14 @@ class _Scope(NamedTuple):
     host: _Scope | None
     symbols: dict[str, str]  # What the dump says of each.
     code: str
+    everyone: list[_Scope]  # All the scopes of the dump.
 
     def find(self, name: str) -> str:
         return self.symbols.get(name) or (self.host.find(name) if self.host else "")
+
+    @property
+    def dummies(self) -> list[str]:
+        return _field(r"Formal arglist:(.*)", self.find(self.name)).split()
 
 
 def read_procedure(dump: str, entry: str, underscore: str = "_") -> Procedure:
@@ -85,7 +89,19 @@ def read_procedure(dump: str, entry: str, underscore: str = "_") -> Procedure:
     return _procedure(found[0], underscore)
 
 
-def _scopes(dump: str) -> Iterator[_Scope]:
+def is_never_set(dump: str, name: str) -> bool:
+    """Whether the source reads `name` as a local variable that nothing declares, sets or passes on."""
+    return any(
+        _attributes(scope.symbols.get(name, "")) == {"VARIABLE", "IMPLICIT-TYPE"}
+        and not re.search(
+            rf"(?m)^\s*(?:\d+\s+)?(?:(?:ASSIGN|DO|TRANSFER) |CALL .*){scope.name}:{name}\b", dump
+        )
+        for scope in _scopes(dump)
+    )
+
+
+def _scopes(dump: str) -> list[_Scope]:
+    scopes: list[_Scope] = []
     around: dict[int, _Scope] = {}  # The latest at each depth.
     for text in re.split(r"(?m)^ *Namespace:.*\n", dump)[1:]:
         if head := re.match(r"( *)procedure name = (\S+)", text):
@@ -94,8 +110,9 @@ def _scopes(dump: str) -> Iterator[_Scope]:
             # A derived type is listed with a capital, beside its constructor.
             symbols = {_field(r"'(.*?)'", each): each for each in entries if "from namespace" not in each}
             depth = len(head[1])
-            around[depth] = _Scope(head[2], around.get(depth - 2), symbols, code)
-            yield around[depth]
+            around[depth] = _Scope(head[2], around.get(depth - 2), symbols, code, scopes)
+            scopes.append(around[depth])
+    return scopes
 
 
 def _is_callable(scope: _Scope) -> bool:
@@ -113,7 +130,7 @@ def _attributes(symbol: str) -> set[str]:
 
 def _procedure(scope: _Scope, underscore: str) -> Procedure:
     own, name = scope.find(scope.name), scope.name
-    names, is_bind_c = _field(r"Formal arglist:(.*)", own).split(), "BIND(C)" in _attributes(own)
+    names, is_bind_c = scope.dummies, "BIND(C)" in _attributes(own)
     if len(names) > MOST_ARGUMENTS:
         raise Error(
             f"{name} has {len(names)} arguments, and the most is {MOST_ARGUMENTS}. Pass some in an array."
@@ -144,15 +161,45 @@ def _type_in(symbol: str) -> CType | None:
     return type_holding(f"{_DTYPES[base]}{int(kind) * (16 if base == 'COMPLEX' else 8)}")
 
 
+def _is_set(scope: _Scope, name: str, seen: set[tuple[str, str]]) -> bool:
+    """Whether a scalar is an output: by its intent, or because this or a called subroutine assigns to it."""
+    attributes, variable = _attributes(scope.symbols.get(name, "")), f"{scope.name}:{name}"
+    if {"VALUE", "DUMMY(IN)"} & attributes or (scope.name, name) in seen:
+        return False
+    seen.add((scope.name, name))
+    if {"DUMMY(OUT)", "DUMMY(INOUT)"} & attributes or re.search(
+        rf"ASSIGN {re.escape(variable)}[ %]", scope.code
+    ):
+        return True
+    return any(
+        _is_set(callee, dummy, seen)
+        for called, actuals in re.findall(r"(?m)\bCALL (\w+) \((.*)\)$", scope.code)
+        for callee in scope.everyone
+        if callee.name == called
+        for dummy, actual in zip(callee.dummies, _groups(actuals), strict=False)
+        if actual == variable
+    )
+
+
+def _groups(text: str) -> list[str]:
+    """What each outermost pair of parentheses holds."""
+    groups, depth, start = [], 0, 0
+    for at, letter in enumerate(text):
+        depth += (letter == "(") - (letter == ")")
+        if letter == "(" and depth == 1:
+            start = at + 1
+        elif letter == ")" and depth == 0:
+            groups.append(text[start:at])
+    return groups
+
+
 def _dummy(scope: _Scope, name: str, is_bind_c: bool) -> Dummy:
     symbol = scope.symbols.get(name, "type spec : (UNKNOWN 0)")
     attributes, kind = _attributes(symbol), _type_in(symbol)
     base, detail = re.findall(r"type spec : \((\w+) ?(\w*)", symbol)[0]
     rank, form, bounds = re.findall(r"Array spec:\((-?\d+) \[0\] +AS_(\w+) (.*)\)|$", symbol)[0]
     is_by_value, is_read_only = "VALUE" in attributes, bool({"VALUE", "DUMMY(IN)"} & attributes)
-    # A number with no intent is an output only if the procedure assigns to it.
-    is_assigned = re.search(rf"(?m)^\s*(?:\d+\s+)?ASSIGN {re.escape(f'{scope.name}:{name}')} ", scope.code)
-    is_output = not is_read_only and bool(rank or is_assigned or {"DUMMY(OUT)", "DUMMY(INOUT)"} & attributes)
+    is_output = not is_read_only and (bool(rank) or _is_set(scope, name, set()))
     argument = Argument(
         name, kind, "", bool(rank) or is_output, is_output, is_required="OPTIONAL" not in attributes
     )

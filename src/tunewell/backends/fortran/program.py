@@ -9,13 +9,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tunewell.backends.c.compilation import Compilation, entry_point
 from tunewell.backends.c.program import READING_SECONDS, CpuProgram, CpuSource, CVariant
 from tunewell.backends.fortran.adapter import ADAPTER, adapter
-from tunewell.backends.fortran.procedure import DUMP, Dummy, Procedure, read_procedure
+from tunewell.backends.fortran.lines import is_in_fixed_form, require_columns, with_harmless_comments
+from tunewell.backends.fortran.procedure import DUMP, Dummy, Procedure, is_never_set, read_procedure
 from tunewell.backends.native.arguments import Binder
 from tunewell.backends.native.layouts import blame_layout
-from tunewell.backends.native.prototype import Argument, NotFound, Prototype
+from tunewell.backends.native.prototype import Argument, CType, NotFound, Prototype
 from tunewell.backends.native.source import SourceText
 from tunewell.backends.protocol import Program, Reading, Recipe
 from tunewell.core.call import Call
@@ -36,7 +39,7 @@ from tunewell.toolchain.compiler import (
     recall_answers,
     resolve_target,
 )
-from tunewell.toolchain.inputs import FIXED_FORM_SUFFIXES, is_fortran
+from tunewell.toolchain.inputs import is_fortran
 
 if TYPE_CHECKING:
     from tunewell.toolchain.assembly.output import Output
@@ -44,7 +47,8 @@ if TYPE_CHECKING:
 # A binary then needs libgfortran only if it calls it, and the linker names whatever is missing.
 _LINKING = ["-Wl,--as-needed,--no-undefined"] * (sys.platform != "darwin")
 _ADVICE = {
-    "Cannot open module file": "In `flags`, name the module's source, or its object file and -I its folder.",
+    "Cannot open module file": "In `flags`, name the module's source before any file that uses it, or name "
+    "its object file and -I its folder.",
     "undefined reference to .__\\w+_MOD_": "Make the procedure public, or name its module's file in `flags`.",
 }
 
@@ -75,6 +79,14 @@ class _FortranBinder(Binder):
             )
         return super()._described(argument, value)
 
+    def _require_number(self, argument: Argument, kind: CType | None, value: Any) -> None:
+        if isinstance(value, np.ndarray):  # Even one with no axes would never get what is assigned.
+            raise self._error(
+                argument.name,
+                "is read as an input, so pass a number. If it is an output, declare it `intent(out)`.",
+            )
+        super()._require_number(argument, kind, value)
+
 
 class FortranProgram(CpuProgram):
     def __init__(self, source: Fortran, reading: Reading) -> None:
@@ -86,7 +98,7 @@ class FortranProgram(CpuProgram):
         recall_answers(reading.shelf().cache)
         compiler = find_compiler(source._compiler or os.environ.get("FC", "").strip() or "gfortran")
         super().__init__(source, SourceText(source, reading.parameters, "fortran"), reading, compiler, "c")
-        self._is_fixed = _is_in_fixed_form(self.text)
+        self._is_fixed = is_in_fixed_form(self.text)
         self._parts["dialect"] = f"Fortran in {'fixed' if self._is_fixed else 'free'} form"
         binder = _FortranBinder(reading.kernel, self.prototype(), source._sizes, reading.key, self.bare_texts)
         # In these two cases, only a variant's own build tells the extents.
@@ -163,7 +175,8 @@ class FortranProgram(CpuProgram):
 
         It runs in the temporary folder, since gfortran reads and writes modules in the current one.
         """
-        with compiling_file(self.placed(defines)[1], "F" if self._is_fixed else "F90") as (scratch, unit):
+        text = with_harmless_comments(self.placed(defines)[1], self._is_fixed)
+        with compiling_file(text, "F" if self._is_fixed else "F90") as (scratch, unit):
             flags = [each for each in compilation.flags_without_files if not each.startswith("-J")]
             folders = self.text.folder, *compilation.text.flags.values("-J")
             command = [*self.compiler.command, *CODE_FLAGS, "-ffree-line-length-none", DUMP, *mode]
@@ -201,11 +214,14 @@ class FortranProgram(CpuProgram):
         )
 
     def _built(self, compilation: Compilation, defines: Sequence[str], call: Call, seconds: float) -> Binary:
+        if self._is_fixed:
+            require_columns(compilation.text, defines)
         with self._compiling(compilation, defines, ["-c"], seconds) as (scratch, outcome):
             if outcome.status:
                 raise self._failure(outcome, scratch)
             procedure = self._procedure(outcome, compilation)
             self._require_agreement(procedure, call)
+            self._require_replaced(defines, outcome.output)
             text = adapter(procedure, self.binder.prototype.arguments)
             write_text(f"{scratch}/entry.c", text + entry_point(ADAPTER, self.binder, call, "c", [text]))
             files = compilation.text.flags.values("")
@@ -227,6 +243,15 @@ class FortranProgram(CpuProgram):
             for each in procedure.prototype.arguments
         }
         return Binary(image, {"needs": compilation.target.needs, "extents": extents})
+
+    def _require_replaced(self, defines: Sequence[str], dump: str) -> None:
+        """Without `implicit none`, a macro that the preprocessor missed is a variable with no value."""
+        for name in (each.partition("=")[0] for each in defines):
+            if f"'{name.lower()}'" in dump and is_never_set(dump, name.lower()):
+                raise BuildError(
+                    f"{self.kernel} uses {name} where it is no macro, so it has no value there. Write it "
+                    "in exactly that case, and read any file that uses it with `#include`, not `include`."
+                )
 
     def _require_agreement(self, procedure: Procedure, call: Call) -> None:
         """No compiler compares a call from C with the procedure, which macros or flags may have changed."""
@@ -283,16 +308,3 @@ def _can_stand_for(given: Argument, dummy: Dummy) -> bool:
     if not given.is_array:
         return not real.is_array or real.extents == ("1",)
     return (real.is_array or not dummy.is_by_value) and (given.is_output or not real.is_output)
-
-
-def _is_in_fixed_form(text: SourceText) -> bool:
-    """By its flags, else by its suffix, else by whether it keeps to the columns and has a mark in them."""
-    if forms := [flag for flag in text.flags.words if flag in ("-ffixed-form", "-ffree-form")]:
-        return forms[-1] == "-ffixed-form"
-    if text.path and is_fortran(text.path):
-        return text.path.lower().endswith(FIXED_FORM_SUFFIXES)
-    lines = [line for line in text.bare_texts[0].split("\n") if not line.startswith(("#", "!"))]
-    code = [line for line in lines if not line.startswith(("c", "C", "*"))]
-    keeps_columns = all(re.match(r"[ \d]{5}|[ \d]*\t", line) and not line.endswith("&") for line in code)
-    has_marks = len(code) < len(lines) or any(re.match(r" {5}[^ 0]|\t[1-9]| *\d", line) for line in code)
-    return keeps_columns and has_marks
