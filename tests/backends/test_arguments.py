@@ -51,6 +51,8 @@ static DATA_TYPE trace(int n, DATA_TYPE alpha, DATA_TYPE GRID(A, N, N, n, n)) {
     for (int i = 0; i < n; i++) sum += alpha * A[i][i];
     return sum;
 }
+int harness(void);
+int main(void) { return harness(); }
 """
 
 
@@ -178,6 +180,26 @@ def test_declared_extents_are_checked_on_every_call(either_gate):
         ):
             with pytest.raises(tw.ArgumentError, match=words):
                 f(*arguments)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", pytest.param("g++", marks=pytest.mark.needs("g++"))])
+def test_arrays_that_typedefs_declare(compiler):
+    text = """
+    #define DIM 3
+    typedef float rvec[DIM];
+    typedef rvec pair[2];
+    float f(const pair ends, const rvec x[], rvec *v, rvec sum) {
+        return sum[2] = ends[1][2] + x[3][0] + v[1][1];
+    }"""
+    f, rows = kernel(text, compiler=compiler), np.arange(12, dtype="f4").reshape(4, 3)
+    assert f(rows[:2], rows, rows.copy(), total := ones(3)) == total[2] == 5 + 9 + 4
+    for arguments, words in (
+        ((rows[:2].reshape(3, 2), rows, rows, total), r"declared as \(2, 3\)"),
+        ((rows[:2], rows, rows.reshape(3, 4), total), r"declared as \(any, 3\)"),
+        ((rows[:2], rows, rows, total[:2]), "has 2 elements"),
+    ):
+        with pytest.raises(tw.ArgumentError, match=words):
+            f(*arguments)
 
 
 @pytest.mark.needs("g++")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,10 @@ _CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".hpp", ".hh")
 _LOOKS_LIKE_CPP = (
     r"\btemplate\s?<|\bnamespace\s\w*\s?[{;]|\w::\w|\w_cast<|\bconstexpr\b|#\s?include\s?<\w+>"
     r"|\busing \w+ ?=|\bnullptr\b|\bauto\s?[&*]?\s?\w+\s?[=:]"
+)
+# A benchmark's `main` calls a harness that the kernel does not need, so the linker is told to drop it.
+_DROP_UNUSED = (
+    ("-Wl,-dead_strip",) if sys.platform == "darwin" else ("-ffunction-sections", "-Wl,--gc-sections")
 )
 _WRONG_POINTER = "incompatible pointer|cannot convert"
 
@@ -183,6 +188,8 @@ class CProgram(CpuProgram):
         is_cpp = _is_cpp(text, compiler, source._entry or reading.kernel)
         templated = template_parameters(text.bare_texts) if is_cpp else ()
         super().__init__(source, text, reading, compiler, "c++" if is_cpp else "c", templated)
+        has_main = "main" in text.bare_texts[0] and re.search(r"\bmain\s?\(", text.bare_texts[0])
+        self._linking = _DROP_UNUSED if has_main else ()
         # C++ deduces a type that the entry leaves out. One that it names needs a macro.
         self._deduced = {*templated}.intersection(re.findall(r"\w+", self.entry) if templated else ())
         self._accept(Binder(reading.kernel, self.prototype(), source._sizes, reading.key, text.bare_texts))
@@ -228,7 +235,7 @@ class CProgram(CpuProgram):
             self.compiler.require()
             flags, is_asked = compilation.flags, compilation.hides_headers
             seen = self._preprocessed(defines, entry, flags, shelf.seconds) if is_asked else ""
-            return digest(compilation.digest, name, entry, seen, *SHARED)
+            return digest(compilation.digest, name, entry, seen, *SHARED, *self._linking)
 
         def build() -> Binary:
             image = self._compiled(compilation, defines, entry, shelf.seconds)
@@ -257,7 +264,7 @@ class CProgram(CpuProgram):
     def _compiled(self, compilation: Compilation, defines: list[str], entry: str, seconds: float) -> bytes:
         # Each library makes linking slower, so it is named only if it can be needed.
         libraries = ["-lstdc++"] * (self._language == "c++") + ["-lm"] * bool(compilation.text.headers.wanted)
-        after = [*compilation.flags, *libraries, *compilation.run_paths]
+        after = [*compilation.flags, *self._linking, *libraries, *compilation.run_paths]
         return self.compiler.library(self._language, *self._unit(defines, entry), after, seconds)
 
     def _blame_dtypes(self, call: Call, complaint: str) -> None:

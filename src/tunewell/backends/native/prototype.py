@@ -335,9 +335,12 @@ def _aliases(texts: Sequence[str], defines: Iterable[str], tuned: Collection[str
         for name, meaning in _found(r"\busing (\w+) ?= ?([^;]+);", text, "using"):
             meanings.setdefault(name, set()).add(meaning)
         for kind, body in _found(TYPEDEF, text, "typedef"):
-            words = _tokens(body)
+            words = _before("[", tokens := _tokens(body))
             if names := [word for word in words if word.isidentifier() and word != "vector"]:
-                meaning = " ".join([kind, *(word for word in words if word != names[-1])])
+                # Extents come first, so that those of an array of arrays expand with the slowest axis first.
+                meaning = " ".join(
+                    [*tokens[len(words) :], kind, *(word for word in words if word != names[-1])]
+                )
                 meanings.setdefault(names[-1], set()).add(
                     f"{meaning} {names[-1]}" if kind == "enum" else meaning
                 )
@@ -419,10 +422,17 @@ def _argument(tokens: list[str], position: int, aliases: Mapping[str, list[str]]
     is_named = len(names) > 1 and names[-1] not in TYPE_WORDS
     name = names[-1] if is_named else f"arg{position}"
     words = _expanded([word for word in declarator if not is_named or word != name], aliases)
-    pointee = _before("*", words)
     extents = _extents(tokens, aliases)
+    while "[" in words:  # The type is an array's, through a typedef.
+        start = words.index("[")
+        end = _end_of(words, start) + 1
+        extents += _extents(words[start:end], {})
+        del words[start:end]
+    pointee = _before("*", words)
     stars, brackets = words.count("*"), len(extents)
-    is_rows = brackets > 1 or (brackets > 0 and "(" in _before("[", tokens))
+    is_rows = brackets > 1 or (
+        brackets > 0 and ("(" in _before("[", tokens) or (stars > 0 and "[" not in tokens))
+    )
     is_array = bool(stars or brackets)
     is_aggregate = bool({"struct", "union", "vector"} & {*pointee})
     kind = None if {"struct", "union"} & {*pointee} else type_named(pointee)
