@@ -228,12 +228,15 @@ def add(n, x, y, STEP):
 def wrapper(n, x, y, *, STEP):
     add(n, x, y, STEP)
 
+def compiling(n, x, y, *, STEP):
+    numba.njit("void(float32[:], float32[:])")(lambda x, y: y.fill(x[0] + {factor}))(x, y)
+
 def tuned(function):
     kernel = tw.Kernel("add", tw.Python(function, outputs=["y"]), space=tw.Space({{"STEP": [1, 2]}}))
     kernel(4, np.ones(4, "f4"), y := np.ones(4, "f4"))
     return float(y.sum())
 
-say([tuned(add), tuned(wrapper), numba.__file__])
+say([tuned(add), tuned(wrapper), tuned(compiling), numba.__file__])
 """
 
 
@@ -247,9 +250,9 @@ def test_numba_with_an_explicit_signature_and_outputs_wherever_it_is_installed(p
         project.python(JITTED.format(factor=factor), **where)
         for factor, where in ((1, {}), (1, {"PYTHONPATH": elsewhere}), (2, {"PYTHONPATH": elsewhere}))
     )
-    assert moved["value"][2].startswith(str(elsewhere))
-    seen = [(*each["value"][:2], each["searches"]) for each in (usual, moved, edited)]
-    assert seen == [(8, 8, 2), (8, 8, 0), (12, 12, 2)]
+    assert moved["value"][3].startswith(str(elsewhere))
+    seen = [(*each["value"][:3], each["searches"]) for each in (usual, moved, edited)]
+    assert seen == [(8, 8, 8, 3), (8, 8, 8, 0), (12, 12, 12, 3)]
 
 
 ANOTHER_JIT = """

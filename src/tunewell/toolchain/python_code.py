@@ -31,8 +31,9 @@ _PLACES = frozenset({"__file__", "__name__", "__spec__", "__loader__", "__cached
 _CLASS_TRIVIA = frozenset(
     {"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "_abc_impl"}
 )
+_JITS = ("numba", "llvmlite", "jax", "jaxlib", "taichi", "warp")
 # Never the user's own code, even in a checkout or a copy. Their objects hold caches, locks and addresses.
-_LIBRARIES = ("tunewell", "numba", "llvmlite", "jax", "jaxlib", "taichi", "warp")
+_LIBRARIES = ("tunewell", *_JITS)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -154,7 +155,10 @@ class _Digester:
         imported = [sys.modules.get(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
         yield self.of(referenced, depth)
         modules = [value for value in (*referenced, *cells, *imported) if isinstance(value, types.ModuleType)]
+        functions = [value for value in (*referenced, *cells) if isinstance(value, types.FunctionType)]
         self.has_met_jit |= any(_is_jitted(vars(each).get(name)) for each in modules for name in attributes)
+        # It may compile a function for each config as it runs.
+        self.has_met_jit |= any(_package_of(each) in _JITS for each in (*modules, *functions))
         modules = list(filter(self._is_own, modules))
         for module in modules:  # Grows, for `package.module.function`.
             for name in attributes:
