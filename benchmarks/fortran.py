@@ -8,7 +8,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -67,13 +69,29 @@ def warm_calls(folder):
     timers = {name: timeit.Timer(statement, globals=scope) for name, statement in statements.items()}
     for timer in timers.values():
         timer.timeit(3)
-    seconds = interleaved(31, **{name: lambda each=each: each.timeit(CALLS) for name, each in timers.items()})
-    ns = {name: each / CALLS * 1e9 for name, each in seconds.items()}
-    for what, ours, theirs, target in (
-        ("Fortran / C", "fortran", "c", 1.1),
-        ("Fortran / f2py", "fortran", "f2py", 1),
-        ("Fortran / f2py, when that releases the GIL too", "fortran", "f2py_without_gil", None),
-        ("array.array / NumPy", "buffer", "c", 1.5),
+
+    def nanoseconds():
+        rivals = {name: lambda each=each: each.timeit(CALLS) for name, each in timers.items()}
+        return {name: each / CALLS * 1e9 for name, each in interleaved(101, **rivals).items()}
+
+    # A small call releases the GIL only if there is another thread. A search leaves one for a second.
+    for thread in threading.enumerate()[1:]:
+        thread.join(5)
+    alone = nanoseconds()
+    with ThreadPoolExecutor(1) as pool:
+        threaded = pool.submit(nanoseconds).result()
+    for what, ns, ours, theirs, target in (
+        ("Fortran / C", alone, "fortran", "c", 1.1),
+        ("Fortran / f2py", alone, "fortran", "f2py", 1),
+        ("among threads, Fortran / f2py", threaded, "fortran", "f2py", None),
+        (
+            "among threads, Fortran / f2py that releases the GIL",
+            threaded,
+            "fortran",
+            "f2py_without_gil",
+            None,
+        ),
+        ("array.array / NumPy", alone, "buffer", "c", 1.5),
     ):
         detail = f"{ns[ours]:.0f} ns, {ns[theirs]:.0f} ns"
         report(f"warm call, {what}", ns[ours] / ns[theirs], at_most=target, detail=detail)

@@ -4,6 +4,7 @@ import array
 import ctypes
 import re
 import sys
+import threading
 from pathlib import Path
 
 import fake_gpu
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from fake_clock import TAKES
 from fake_gpu.cupy import cupy_over
-from projects import ones, saxpy, statuses
+from projects import ones, saxpy, statuses, wait_until
 from tools import need
 
 import tunewell as tw
@@ -346,6 +347,26 @@ def test_any_buffer_takes_the_fast_path_and_is_let_go_afterwards():
         f(8, 2.0, np.float32(1), y)
     f(8, 2.0, x, y := array.array("f", [0] * 8))
     y.append(0)
+
+
+def test_a_warm_call_lets_other_threads_run_however_small_its_arrays():
+    text = """
+    #include <unistd.h>
+    int f(int tries, volatile int *flags) {
+        for (flags[0] = 1; tries-- && !flags[1];) usleep(1000);
+        return flags[1];
+    }"""
+    f, flags = kernel(text), np.zeros(2, "i4")
+
+    def answer():
+        wait_until(lambda: flags[0])
+        flags[1] = 1
+
+    for _ in range(2):
+        f.run({"UNUSED": 0}, 0, np.zeros(2, "i4"))
+    (thread := threading.Thread(target=answer)).start()
+    assert f.run({"UNUSED": 0}, 20_000, flags) == 1
+    thread.join()
 
 
 def test_structured_arrays_null_pointers_and_complex_numbers_take_the_fast_path():

@@ -48,7 +48,7 @@ from tunewell.toolchain.inputs import (
     unroll_counts,
 )
 
-_SUPPORT_FLAGS = ("-O2",)
+_SUPPORT_FLAGS = ("-O2", "-fno-plt")
 _support_at_hand: dict[tuple[str, Compiler, Path], Binary | None] = {}
 
 
