@@ -10,6 +10,7 @@ from projects import finish, wait_until
 
 from tunewell.cli.run_summary import Summary
 
+TESTS = os.path.dirname(os.path.dirname(__file__))
 RUN = [sys.executable, "-m", "tunewell", "run"]
 # It counts the signals of one kind until its input ends.
 COUNTING = """
@@ -74,6 +75,7 @@ def test_the_command_does_not_outlive_a_killed_run(project):
     [
         (["no-such-program"], "'no-such-program' is not found"),
         (["./train.py"], "write `tunewell run python ./train.py`"),
+        (["python train.py"], "each of its arguments as a word of its own"),
         (["--mode", "fast", "touch", "ran"], "must be one of tune"),
         (["--rules", "none.toml", "touch", "ran"], "none.toml: No such file"),
         (
@@ -106,9 +108,8 @@ def test_the_summary_adds_up_all_processes_even_a_killed_one(project):
             kernel(3)
         """,
     )
-    tests = os.path.dirname(sys.modules[finish.__module__].__file__)
     lines = project.tunewell(
-        "run", "--rules", "rules.toml", sys.executable, "program.py", PYTHONPATH=tests
+        "run", "--rules", "rules.toml", sys.executable, "program.py", PYTHONPATH=TESTS
     ).err
     assert "2 searches, 6 trials" in lines and "gain over the first config: 9.00x\n" in lines
     assert "missed: 1 problem of paced." in lines
@@ -118,7 +119,7 @@ def test_the_summary_adds_up_all_processes_even_a_killed_one(project):
 def test_the_summary_names_what_was_rejected_left_and_given_up_for_equal_bits():
     def searched(name, time_ms, *rejected):
         times = {"seconds": 1, "time_ms": time_ms, "default_ms": 4}
-        return {"event": "searched", "name": name, "rejected": rejected, **times}
+        return {"event": "searched", "name": name, "problem": name, "rejected": rejected, **times}
 
     def reproduced(name, time_ms, repeats):
         times = {"time_ms": time_ms, "fastest_ms": 1}
@@ -127,6 +128,7 @@ def test_the_summary_names_what_was_rejected_left_and_given_up_for_equal_bits():
     events = [
         *(searched("a", 1, "wrong_result", "crash", "crash"), searched("b", 4)),
         *(reproduced("a", 1, True), reproduced("a", 1, True), reproduced("b", 4, False)),
+        {"event": "missed", "name": "a", "problem": "a"},  # It was then tuned in the background.
         *({"event": "left", "name": f"k{at:02}", "reason": "it waits"} for at in range(12)),
     ]
     lines = list(Summary([]).lines(events))
@@ -139,3 +141,12 @@ def test_the_summary_names_what_was_rejected_left_and_given_up_for_equal_bits():
         "  not adopted: k00: it waits",
     ]
     assert lines[-1] == "  and 2 more like these"
+
+
+def test_a_rule_that_does_not_fit_its_kernel_is_repeated_in_the_summary(project):
+    project.write("rules.toml", '[kernels.paced]\nscratch = ["nothing"]')
+    words = ["--rules", "rules.toml", sys.executable, "-c", "from projects import pacer; pacer()(1)"]
+    ran = project.tunewell("run", *words, PYTHONPATH=TESTS)
+    heading, cause = ran.err.splitlines()[-2:]
+    assert (ran.status, heading) == (1, "tunewell: 0 kernels adopted")
+    assert cause.startswith("  rules: ") and "`scratch` names 'nothing', which is no argument" in cause

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import resource
+import shlex
 import signal
 import subprocess
 import sys
@@ -34,8 +35,8 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def _remedy(program: str) -> str:
-    if program.endswith(".py"):
-        return f"For a script, write `tunewell run python {program}`."
+    if program.endswith(".py") and (" " not in program or os.path.exists(program)):
+        return f"For a script, write `tunewell run python {shlex.quote(program)}`."
     return "Check its name and PATH, and give each of its arguments as a word of its own."
 
 

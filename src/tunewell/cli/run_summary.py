@@ -40,7 +40,7 @@ class Summary:
                 self._events[each["event"]].append(each)
         yield f"tunewell: {self._adopted()}"
         speed = self._work, self._gain, self._cost_of_same_bits
-        for topic in *speed, self._rejected, self._missed, self._left, self._unmatched:
+        for topic in *speed, self._rejected, self._missed, self._left, self._rules:
             lines = list(topic())
             yield from (f"  {line}" for line in lines[:_MOST_LINES])
             if len(lines) > _MOST_LINES:
@@ -50,7 +50,7 @@ class Summary:
         if adopted := self._events["adopted"]:
             kernels, processes = (len({each[fact] for each in adopted}) for fact in ("name", "process"))
             return f"{_counted(kernels, 'kernel')} adopted, in {_counted(processes, 'process', 'es')}"
-        if self._events["left"] or self._counts:
+        if self._events["left"] or self._events["misruled"] or self._counts:
             return "0 kernels adopted"
         return (
             "0 kernels adopted. The program must launch one that has triton.autotune or a `space` in the "
@@ -87,15 +87,21 @@ class Summary:
                 yield f"rejected: {_counted(counts.total(), 'config')} of {name} ({causes})"
 
     def _missed(self) -> Iterator[str]:
-        if problems := {(each["name"], each["problem"]) for each in self._events["missed"]}:
-            count, names = _counted(len(problems), "problem"), _some({name for name, _ in problems})
+        """Mode `background` serves a problem as a miss, and then tunes it."""
+        tuned = {each["problem"] for each in self._events["searched"]}
+        missed = (each for each in self._events["missed"] if each["problem"] not in tuned)
+        if kernels := {each["problem"]: each["name"] for each in missed}:
+            count, names = _counted(len(kernels), "problem"), _some(set(kernels.values()))
             yield f"missed: {count} of {names}. `tunewell show --misses` lists them."
 
     def _left(self) -> Iterator[str]:
         reasons = {each["name"]: each["reason"] for each in self._events["left"]}
         return (f"not adopted: {name}: {reason}" for name, reason in sorted(reasons.items()))
 
-    def _unmatched(self) -> Iterator[str]:
+    def _rules(self) -> Iterator[str]:
+        """After an error, the program may never have reached the kernels of the other patterns."""
+        if reasons := {each["reason"] for each in self._events["misruled"]}:
+            return (f"rules: {each}" for each in sorted(reasons))
         matched = {each["name"] for each in self._events["matched"]}
         unmatched = (each for each in self._patterns if each not in matched)
         return (f'rules: "{each}" matched no kernel that was tuned or served' for each in unmatched)

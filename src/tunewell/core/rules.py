@@ -69,6 +69,13 @@ class Rules:
 
     def rule_for(self, name: str, signature: Callable[[], Signature]) -> Rule:
         """Raises `RulesError` if an entry does not fit this kernel, or the others that are loaded."""
+        try:
+            return self._rule_for(name, signature)
+        except RulesError as error:
+            tally("misruled", name, reason=str(error))  # Its traceback may be lost among a program's output.
+            raise
+
+    def _rule_for(self, name: str, signature: Callable[[], Signature]) -> Rule:
         patterns = self._matching(name)
         own = [signature()] if patterns else []
         if self._is_first_use or not self._fitting.issuperset(patterns):

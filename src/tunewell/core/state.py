@@ -118,7 +118,7 @@ class lazy(Generic[_T]):
 
 
 Counter = Literal["compiles", "binary_hits", "searches", "trials", "checks", "misses"]
-Event = Literal["counted", "adopted", "left", "searched", "reproduced", "missed", "matched"]
+Event = Literal["counted", "adopted", "left", "searched", "reproduced", "missed", "matched", "misruled"]
 
 TALLY_FILE = "_TUNEWELL_TALLY"  # `tunewell run` sets this variable. The underscore marks it as no option.
 

@@ -32,7 +32,7 @@ def report_miss(configs: Configs, catalog: Catalog, served: str) -> None:
     name = canonical([configs.name, configs.device, configs.call.problem, str(catalog.options.home)])
     if _noted.setdefault(name, ticket := next(_tickets)) == ticket:
         count("misses")
-        tally("missed", configs.name, problem=name[2])
+        tally("missed", configs.name, problem=configs.key)
         details = as_stored(configs.call.actual), served, configs.declaration.module, _arguments(configs)
         note_miss(Miss(configs.name, configs.device, configs.call.problem, *details), catalog.home)
 

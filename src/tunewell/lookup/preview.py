@@ -183,4 +183,7 @@ def not_tuned(configs: Configs, history: History, failures: Sequence[Error]) -> 
         message += f" {failure if is_own else with_bundles_in_mind(configs, history.catalog, failure)}"
     for miss in itertools.islice(near_misses(configs, history), 1):
         message += f" The closest entry, in {miss.path}, differs in {'; '.join(miss.differences)}."
-    return NotTuned(f"{message} Tune it with `tunewell tune`, or use mode='serve' to run a likely config.")
+    return NotTuned(
+        f"{message} Tune it with `tunewell tune`, or by making this call in mode `tune`. Mode `serve` would "
+        "run a likely config."
+    )

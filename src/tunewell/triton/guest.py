@@ -56,16 +56,22 @@ class Guest(Launcher):
                 return self._leaving(None)
             with unobserved():
                 entry = self._entry(grid, args, kwargs)
-        except (NotTuned, RulesError):
-            raise  # The user has asked for these.
+        except RulesError:
+            raise
+        except NotTuned:
+            self._tally()
+            raise
         except Exception as error:
             if _has_spoilt_the_gpu(error):
                 raise
             return self._leaving(error)
+        self._tally()
+        return entry
+
+    def _tally(self) -> None:
         if not self._is_tallied:
             self._is_tallied = True
             tally("adopted", self.name)
-        return entry
 
     def _leaving(self, cause: Exception | None) -> Entry:
         """A launch that fails without tunewell too is the caller's mistake, and no reason to leave."""

@@ -169,6 +169,7 @@ class Job:
         tally(
             "searched",
             self._configs.name,
+            problem=self._configs.key,
             seconds=trials.elapsed(),
             time_ms=decision.time_ms,
             default_ms=decision.default and decision.default[1],
