@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton_kernels import blocks, increment, matmul, over, tiles
+from triton_kernels import blocks, increment, matmul, over, randn, tiles
 
 import tunewell as tw
 from tunewell.catalog.bundle import Bundle
@@ -158,3 +158,36 @@ def test_a_config_that_cannot_fit_is_dropped_early_and_remembered(driver, home, 
     assert len(list(cache.rglob("*.ttir"))) == 1
     reasons = [each.notes["reason"] for each in open_database(home).measurements() if each.status != "ok"]
     assert len(reasons) == 2 and all(f"shared memory, Required: {needed}," in each for each in reasons)
+
+
+def total(x, out, n, BLOCK: tl.constexpr):
+    """Blocks that hold all of `x` give the same bits, and others do not."""
+    result = 0.0
+    for start in range(0, n, BLOCK):
+        part = 0.0
+        for at in range(start, min(start + BLOCK, n)):
+            part += tl.load(x + at)
+        result += part
+    tl.store(out, result)
+
+
+@pytest.mark.parametrize("was_tuned_so", [True, False])
+def test_a_reproducible_server_gives_the_defaults_bits_and_compiles_nothing(driver, serve, spent, was_tuned_so):
+    def summed(kernel, n, **config):
+        kernel[(1,)](randn(n), out := torch.zeros(1), n, **config)
+        return out.item()
+
+    def kernel():
+        return autotune(blocks(8, 16, 32, 64), [], name="total")(triton.jit(total))
+
+    driver()
+    tw.configure(reproducible=was_tuned_so)
+    summed(kernel(), 7)
+    serve()
+    tw.configure(reproducible=True)
+    served, sums, winners = kernel(), [], []
+    for n in 7, 5, 21:
+        sums.append(summed(served, n))
+        winners.append(served.best_config.kwargs["BLOCK"])
+    assert (winners, spent("trials"), spent("compiles")) == ([64, 64, 8], 0, 0)
+    assert sums == [summed(triton.jit(total), n, BLOCK=8) for n in (7, 5, 21)]
