@@ -85,10 +85,30 @@ def compare(driver, caches):
     report("winners' time / Triton's winners'", statistics.geometric_mean(slowdowns), detail=detail)
 
 
+def in_the_background(driver, caches):
+    """With a kernel of 1 ms, whose caller waits for each launch."""
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(caches, "background")
+    driver.cost = lambda named: milliseconds(named | {"n": 4096})
+    kernel = autotune(CONFIGS, ["n"], check=False, mode="background")(triton.jit(matmul))
+    tile, seconds, searches = torch.zeros(16, 16, dtype=torch.float16), [], tw.stats()["searches"]
+    while tw.stats()["searches"] == searches:
+        start = time.perf_counter()
+        kernel[(1,)](tile, tile, tile.clone(), 4096)
+        driver.gpu.synchronize()
+        seconds.append(time.perf_counter() - start)
+    detail = f"median {1e3 * statistics.median(seconds):.1f} ms, over {sum(seconds):.0f} s"
+    report(
+        "background: the slowest call after the first, ms", 1e3 * max(seconds[1:]), at_most=50, detail=detail
+    )
+
+
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # The stub's GPU memory is the CPU's, where clearing it would wake OpenMP.
     triton.runtime.driver.set_active(driver := TakingTime())
-    with tempfile.TemporaryDirectory() as folder, cold_home():
+    with tempfile.TemporaryDirectory() as folder:
         os.environ["TRITON_CACHE_DIR"] = folder
         # Neither tuner pays for what Triton does once in a process.
         triton.jit(matmul).warmup(*[torch.float16] * 3, 16, 16, 16, 16, grid=(1,))
-        compare(driver, folder)
+        for measure in compare, in_the_background:
+            with cold_home():
+                measure(driver, folder)

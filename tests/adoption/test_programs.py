@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from projects import finish
+import triton
+from projects import finish, wait_until
 from tools import LIBRARIES
 
 HERE = Path(__file__).parent
@@ -64,6 +65,20 @@ def result(kernel):
 same = result(triton.autotune(configs, ["n"], do_bench=do_bench)(sums))
 with tw.options(reproducible=False):
     torch.save([same, result(triton.autotune(configs, [], do_bench=do_bench)(sums))], f"{rank}.pt")
+"""
+# Once the guess has been compiled, the assembler hangs.
+LEAVING = """
+import pathlib, time, stand_ins, torch, triton
+from triton_kernels import blocks, increment, over
+kernel = triton.autotune(blocks(16, 64), [])(increment)
+x, pid = torch.zeros(100), pathlib.Path("pid")
+while not (pid.exists() and pid.read_text()):
+    kernel[over(100)](x, 100)
+    time.sleep(0.01)
+"""
+HANGING = """#!/bin/sh
+case "$*" in *--gpu-name*) if [ -e once ]; then echo $$ > pid; exec sleep 600; fi; touch once;; esac
+exec {} "$@"
 """
 
 
@@ -151,3 +166,14 @@ def test_ranks_with_separate_homes_and_opposite_timings_give_equal_bits(project)
     )
     assert first[0] == second[0] and first_free[0] != second_free[0]
     assert (first[1], second[1]) == ({"BLOCK": 64, "ROWS": 1}, {"BLOCK": 64, "ROWS": 2})
+
+
+def test_exit_ends_a_compile_in_the_background(project, tmp_path, monkeypatch):
+    monkeypatch.delenv("ADOPTION_DEVICE", raising=False)  # The stub driver is NVIDIA's on any machine.
+    project.write("leaving.py", LEAVING)
+    project.write("ptxas", HANGING.format(triton.knobs.nvidia.ptxas.path)).chmod(0o755)
+    settings = {"TRITON_PTXAS_PATH": project.folder / "ptxas", "TRITON_CACHE_DIR": tmp_path / "triton"}
+    said = run(project, "leaving.py", flags=["--mode", "background"], TRITON_INTERPRET=0, **settings)
+    assert "1 kernel adopted" in said and "Traceback" not in said and "Warning" not in said
+    assembler = Path("/proc", (project.folder / "pid").read_text().strip(), "cwd")
+    wait_until(lambda: not assembler.exists())

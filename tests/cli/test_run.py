@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from projects import finish, wait_until
+from projects import wait_until
 
 from tunewell.cli.run_summary import Summary
 

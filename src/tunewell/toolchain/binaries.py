@@ -162,3 +162,4 @@ class Shelf(NamedTuple):
     shipped_first: bool = False  # The decision came with its binary, so no compiler is asked.
     seconds: float = 600.0  # For one compile.
     mode: str = "tune"  # It says whether a compile is unwelcome, and whether a call may be made to wait.
+    is_background: bool = False  # The program may exit during the compile, and must not have to wait for it.

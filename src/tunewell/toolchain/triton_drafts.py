@@ -12,7 +12,7 @@ import json
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +36,12 @@ class _Stop(Exception):
     """Ends a compile after its front end."""
 
 
-def draft_of(requests: Iterable[Request]) -> tuple[bytes, list[str]]:
+def draft_of(requests: Sequence[Request]) -> tuple[bytes, list[str]]:
     """A draft of requests that share their settings, and the variants of those that the front end took."""
     texts: dict[str, str | None] = {}
     variants = {}
     for request in requests:
-        integers = _integers(request.source)
+        integers = _integers(request.source) if len(requests) > 1 else []  # Alone, it shares no text.
         if request.signature not in texts:
             texts[request.signature] = _front_end(request, integers)
         if texts[request.signature]:
@@ -86,7 +86,7 @@ class Draft:
 
     def __init__(self, image: bytes) -> None:
         self._fields = fields = json.loads(zlib.decompress(image))
-        self._target = GPUTarget(**fields["target"])
+        self.target = GPUTarget(**fields["target"])
         self._options = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in fields["options"].items()
@@ -95,16 +95,23 @@ class Draft:
     def suits_this_triton(self) -> bool:
         """Whether a compile here gives what the process that wrote the draft would have got."""
         try:
-            options = vars(make_backend(self._target).parse_options(dict(self._options)))
-            return bool(settings_digest(self._target, options) == self._fields["settings"])
+            options = vars(make_backend(self.target).parse_options(dict(self._options)))
+            return bool(settings_digest(self.target, options) == self._fields["settings"])
         except Exception:  # Another Triton may lack this backend, its assembler or an option.
             return False
 
     def jobs(self) -> dict[str, Callable[[], bytes]]:
         """For each variant, a function that compiles it and returns its image."""
-        return {name: functools.partial(self._compiled, name) for name in self._fields["variants"]}
+        return {name: functools.partial(self._image, name) for name in self._fields["variants"]}
 
-    def _compiled(self, variant: str) -> bytes:
+    def _image(self, variant: str) -> bytes:
+        kernel, is_new = self.compile(variant, variant)
+        if is_new:
+            count("compiles")
+        return image_of(kernel)
+
+    def compile(self, variant: str, source_hash: str) -> tuple[Any, bool]:
+        """The kernel, and whether Triton's cache lacked it. That cache knows the source by this hash."""
         signature, divisible = self._fields["variants"][variant]
         text = _MARKED.sub(
             lambda found: " {tt.divisibility = 16 : i32}" if int(found[1]) - _MARK in divisible else "",
@@ -112,24 +119,22 @@ class Draft:
         )
         if re.search(r"tt\.divisibility = 7\d{6}\b", text):  # The compiler would believe that number.
             raise ValueError("This Triton writes an argument's attributes in a form that is not known.")
-        source = _Parsed(self._fields, variant, text)
-        kernel = with_one_retry(lambda: triton.compile(source, target=self._target, options=self._options))
-        if source.was_read:
-            count("compiles")
-        return image_of(kernel)
+        source = _Parsed(self._fields, source_hash, text)
+        kernel = with_one_retry(lambda: triton.compile(source, target=self.target, options=self._options))
+        return kernel, source.was_read
 
 
 class _Parsed(ASTSource):  # type: ignore[misc]
     """Triton's own source for a file of IR skips the first stage, which this text has not been through."""
 
-    def __init__(self, fields: dict[str, Any], variant: str, text: str) -> None:
+    def __init__(self, fields: dict[str, Any], source_hash: str, text: str) -> None:
         self.name = re.sub(r"\W", "_", fields["name"])  # Triton names its cache's files by these two.
         self.ext = re.sub(r"\W", "_", fields["first_stage"])
         self.language = Language[fields["language"]]
-        self._variant, self._text, self.was_read = variant, text, False
+        self._hash, self._text, self.was_read = source_hash, text, False
 
     def hash(self) -> str:
-        return self._variant
+        return self._hash
 
     def make_ir(self, *arguments: Any) -> Any:
         self.was_read = True

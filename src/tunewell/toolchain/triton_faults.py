@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime import jit
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tunewell.core.errors import Starved
+from tunewell.core.errors import BuildError, Starved
 from tunewell.core.state import once
 from tunewell.toolchain.commands import blames_the_machine
 from tunewell.toolchain.triton_code import PARSING
@@ -23,9 +23,10 @@ _T = TypeVar("_T")
 
 # The last two come from a half-written file in Triton's cache.
 _PASSING = (Starved, MemoryError, OSError, SystemError, json.JSONDecodeError, ImportError)
-_VERDICTS = (CompileTimeAssertionFailure, OutOfResources, PTXASError)
+_VERDICTS = (BuildError, CompileTimeAssertionFailure, OutOfResources, PTXASError)
 _ENDED_FROM_OUTSIDE = r"failed with error code -(?:1|2|9|15)\b|died with <Signals\.SIG(?:HUP|INT|KILL|TERM)"
 _MOST_PARSES = 5
+_LONGEST_REASON = 2000
 
 
 def with_one_retry(build: Callable[[], _T]) -> _T:
@@ -52,6 +53,13 @@ def is_passing(error: BaseException) -> bool:
         if isinstance(each, _PASSING) or blames_the_machine(said) or re.search(_ENDED_FROM_OUTSIDE, said):
             return True
     return False
+
+
+def reason_of(error: BaseException) -> str:
+    """Triton wraps a callee's error in its caller's, and the innermost one says what is wrong."""
+    while isinstance(error, CompilationError) and isinstance(error.__cause__, CompilationError):
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error)[-_LONGEST_REASON:]}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

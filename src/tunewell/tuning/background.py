@@ -183,8 +183,8 @@ def stop_all() -> None:
     """Their trials are stored, so a later call or process resumes them."""
     while _jobs:
         _jobs.popitem()[1].stop()
-    # Triton compiles in this process, and a thread that is inside its compiler would crash the exit.
-    # Such a thread is made to stop at the end of the pass that it is in.
+    # Triton's front end runs in this process, as does all of a compile that the user has customised. A thread
+    # that is inside it would crash the exit, so it is made to stop at its next line of Python.
     for job in _stopping:
         for thread in list(job.trials.compiling) if not job.trials.runs_in_worker else ():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Stopped))

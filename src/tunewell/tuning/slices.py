@@ -73,6 +73,7 @@ class SlicedTrials(Trials):
     def __init__(self, configs: Configs, catalog: Catalog, between_steps: Callable[[], None]) -> None:
         super().__init__(configs, catalog)
         self.at_once = max(1, self.at_once - 1)  # One core is left to the program.
+        self._shelf = self._shelf._replace(is_background=True)
         self.compiling: set[int] = set()  # The threads that are building a config right now.
         self._hollow, self._between_steps = configs, between_steps
         self._changed = threading.Condition()

@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from projects import call_until_tuned
 from triton_kernels import blocks, increment, matmul, over, randn, tiles
 
 import tunewell as tw
@@ -132,12 +133,28 @@ def test_a_stored_bundle_opens_and_a_wrong_entry_is_refused(tmp_path):
         Bundle(tmp_path / "bad.zip")
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_a_config_that_cannot_fit_is_dropped_early_and_remembered(driver, home, fresh_cache, spent, target):
+@pytest.mark.parametrize(("target", "suffix"), [("sm_90", "cubin"), ("gfx942", "hsaco")])
+def test_in_the_background_another_process_compiles_what_triton_would(
+    driver, fresh_cache, spent, monkeypatch, target, suffix
+):
+    driver(target).is_run, hits, x = False, [], torch.zeros(160)
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
+    kernel = autotune(blocks(16, 64), [], check=False, mode="background")(triton.jit(increment.fn))
+    call_until_tuned(lambda: kernel[over(160)](x, 160))
+    assert (hits, spent("compiles")) == ([False, True], 2)  # Only the guess was compiled here.
+    fresh_cache()
+    tritons = triton.jit(increment.fn).warmup(x, 160, BLOCK=64, num_stages=3, grid=(1,))
+    assert kernel[over(160)](x, 160).asm[suffix] == tritons.asm[suffix]
+
+
+@pytest.mark.parametrize(("target", "mode"), [("sm_90", "tune"), ("gfx942", "tune"), ("sm_90", "background")])
+def test_a_config_that_cannot_fit_is_dropped_early_and_remembered(
+    driver, home, fresh_cache, spent, target, mode
+):
     def search(rows):
         configs = [triton.Config({"BM": 32, "BN": 32, "BK": size, "SPLIT": 1}) for size in (32, 64)]
-        kernel = autotune(configs, ["M"], check=False)(triton.jit(matmul.fn))
-        kernel[tiles(rows, 32)](a, a, a.clone(), rows, 32, 32)
+        kernel = autotune(configs, ["M"], check=False, mode=mode)(triton.jit(matmul.fn))
+        call_until_tuned(lambda: kernel[tiles(rows, 32)](a, a, a.clone(), rows, 32, 32))
 
     def compiled(size):
         return triton.jit(matmul.fn).warmup(a, a, a, 32, 32, 32, 32, 32, size, grid=(1,))
@@ -163,16 +180,18 @@ def test_a_config_that_cannot_fit_is_dropped_early_and_remembered(driver, home, 
 def total(x, out, n, BLOCK: tl.constexpr):
     """Blocks that hold all of `x` give the same bits, and others do not."""
     result = 0.0
-    for start in range(0, n, BLOCK):
+    for start in tl.static_range(0, 32, BLOCK):
         part = 0.0
-        for at in range(start, min(start + BLOCK, n)):
-            part += tl.load(x + at)
+        for at in range(BLOCK):
+            part += tl.load(x + start + at, mask=start + at < n, other=0.0)
         result += part
     tl.store(out, result)
 
 
 @pytest.mark.parametrize("was_tuned_so", [True, False])
-def test_a_reproducible_server_gives_the_defaults_bits_and_compiles_nothing(driver, serve, spent, was_tuned_so):
+def test_a_reproducible_server_gives_the_defaults_bits_and_compiles_nothing(
+    driver, serve, spent, was_tuned_so
+):
     def summed(kernel, n, **config):
         kernel[(1,)](randn(n), out := torch.zeros(1), n, **config)
         return out.item()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import functools
 import logging
 import time
@@ -27,6 +28,7 @@ from tunewell.toolchain.python_code import portable_digest
 from tunewell.toolchain.triton_binaries import Request, kernel_from
 from tunewell.toolchain.triton_code import binary_digest
 from tunewell.toolchain.triton_memory import limited_to
+from tunewell.toolchain.triton_process import compile_apart
 
 _ATTRIBUTE = "_tunewell_compiler"
 _attaching = ForkSafeLock()
@@ -130,18 +132,7 @@ class Compiler:
         request, kernel = self.request_of(warmup)
         if kernel is not None or request is None or request.is_customised:
             return kernel is not None
-        if self._known_size(request, shelf) or shelf.shipped(request.variant):
-            return True
-
-        def stop(*arguments: Any) -> None:
-            raise _Uncached
-
-        request.source.make_ir = stop
-        try:
-            triton.compile(request.source, target=request.target, options=request.options)
-        except _Uncached:
-            return False
-        return True
+        return bool(self._known_size(request, shelf) or shelf.shipped(request.variant)) or _is_cached(request)
 
     def __call__(self, source: Any, target: Any, options: Mapping[str, Any], **rest: Any) -> Any:
         request, candidate = Request(source, target, options, self._code()), _candidate.get()
@@ -187,6 +178,8 @@ class Compiler:
         if (size := self._known_size(request, shelf)) > limit:
             raise OutOfResources(size, limit, "shared memory")
         try:
+            if shelf.is_background and not _is_cached(request):
+                compile_apart(request, limit, shelf.seconds)
             with limited_to(limit, request.target):
                 kernel = self._compiled(request, shelf, rest)
         except OutOfResources as error:
@@ -241,6 +234,21 @@ class Compiler:
                 label = Label(owner.name, owner.build and owner.build(), owner.key)
                 warmup = Warmup(self.jitted, launch["args"], {**launch["kwargs"], "grid": None})
                 self.stock.add(warmup, label, shelf, (request, kernel))
+
+
+def _is_cached(request: Request) -> bool:
+    """Whether Triton's own cache has the binary."""
+
+    def stop(*arguments: Any) -> None:
+        raise _Uncached
+
+    source = copy.copy(request.source)
+    source.make_ir = stop
+    try:
+        triton.compile(source, target=request.target, options=request.options)
+    except _Uncached:
+        return False
+    return True
 
 
 def _size_key(request: Request) -> str:

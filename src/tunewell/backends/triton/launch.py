@@ -26,10 +26,9 @@ from tunewell.core.call import Call, Launching, TrialRun
 from tunewell.core.errors import BuildError, Error, Starved
 from tunewell.core.records import canonical, plain
 from tunewell.toolchain.binaries import Shelf
-from tunewell.toolchain.triton_faults import is_passing, with_one_retry
+from tunewell.toolchain.triton_faults import is_passing, reason_of, with_one_retry
 
 _QUANTILES = (0.5, 0.2, 0.8)
-_LONGEST_REASON = 2000
 
 
 class Hooks(NamedTuple):
@@ -107,9 +106,11 @@ class Launch(Launching):
                 limit = max_shared_mem(triton.runtime.driver.active.get_current_device())
                 binary = with_one_retry(lambda: compiler.build(warmup, shelf, limit))
         except OutOfResources as error:
-            return TritonVariant(self._kernel, config, None, misfit=_reason(error))
+            return TritonVariant(self._kernel, config, None, misfit=reason_of(error))
+        except BuildError:
+            raise
         except Exception as error:
-            raise (Starved if is_passing(error) else BuildError)(_reason(error)) from error
+            raise (Starved if is_passing(error) else BuildError)(reason_of(error)) from error
         return TritonVariant(self._kernel, config, binary, gpu)
 
     @contextlib.contextmanager
@@ -165,7 +166,7 @@ class TritonVariant(Variant):
                 with self._gpu.loading():
                     self._binary._init_handles()
             except OutOfResources as error:
-                raise BuildError(_reason(error)) from error
+                raise BuildError(reason_of(error)) from error
         return self._launch
 
     def _launch(self, *args: Any, **kwargs: Any) -> Any:
@@ -178,13 +179,6 @@ class TritonVariant(Variant):
 def _config_of(variant: Variant) -> Any:
     assert isinstance(variant, TritonVariant)
     return variant.config
-
-
-def _reason(error: BaseException) -> str:
-    """Triton wraps a callee's error in its caller's, and the innermost one says what is wrong."""
-    while isinstance(error, CompilationError) and isinstance(error.__cause__, CompilationError):
-        error = error.__cause__
-    return f"{type(error).__name__}: {str(error)[-_LONGEST_REASON:]}"
 
 
 def recorded_launch(kernel: Any, call: Call, grid: Any, configs: Iterable[Any]) -> dict[str, Any]:
