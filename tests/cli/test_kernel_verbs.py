@@ -224,7 +224,7 @@ def test_peaks_of_a_runtime_that_is_not_here_name_the_cause(project):
     assert ran.status == 2 and "HIP cannot run here" in ran.err
 
 
-@pytest.mark.needs("pocl")
+@pytest.mark.needs("gfortran", "pocl")
 def test_doctor_says_what_works_and_what_to_do(project):
     rows = project.tunewell("doctor", "--json").json
     assert {each["status"] for each in rows if each["check"] not in ("CUDA", "HIP")} == {"ok"}

@@ -8,12 +8,12 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import typer
 
 import tunewell as tw
+from tunewell.backends.protocol import Source
 from tunewell.catalog.home import Home
 from tunewell.catalog.open import open_database, open_store
 from tunewell.cli.common import JsonOption, print_json, print_table
@@ -27,6 +27,7 @@ from tunewell.toolchain.compiler import find_compiler
 
 _C = "void twice(long n, float *x) { for (long i = 0; i < n; i++) x[i] *= FACTOR; }"
 _CPP = "template <int F> void twice(long n, float *x) { for (long i = 0; i < n; i++) x[i] *= F; }"
+_FORTRAN = "subroutine twice(n, x)\nreal x(n)\nx = x * FACTOR\nend"
 _OPENMP = "#include <omp.h>\n" + _C.replace("for (", '_Pragma("omp parallel for") for (')
 
 
@@ -81,9 +82,10 @@ def _checks() -> Iterator[tuple[str, bool, Callable[[], str]]]:
         tempfile.TemporaryDirectory() as scratch,
         tw.options(home=scratch, store=scratch, databases=[], selectors=[], mode="tune", progress=False),
     ):
-        yield "C", False, lambda: f"{find_compiler(None).label}; {_tuned(_C)}"
-        yield "C++", False, lambda: _tuned(_CPP, entry="twice<FACTOR>")
-        yield "OpenMP", False, lambda: _tuned(_OPENMP, flags=["-fopenmp"])
+        yield "C", False, lambda: f"{find_compiler(None).label}; {_tuned(tw.C(_C))}"
+        yield "C++", False, lambda: _tuned(tw.C(_CPP, entry="twice<FACTOR>"))
+        yield "OpenMP", False, lambda: _tuned(tw.C(_OPENMP, flags=["-fopenmp"]))
+        yield "Fortran", False, lambda: _tuned(tw.Fortran(_FORTRAN))
     for name in "OpenCL", "CUDA", "HIP":
         yield name, False, functools.partial(_backend, name)
     yield (
@@ -110,10 +112,10 @@ def _counted(database: Database) -> str:
     return f"{database.path}: {sum(1 for _ in database.decisions()):,} decisions"
 
 
-def _tuned(source: str, **keywords: Any) -> str:
+def _tuned(source: Source) -> str:
     kernel = tw.Kernel(
         "twice",
-        tw.C(source, **keywords),
+        source,
         space=tw.Space({"FACTOR": [2]}),
         reference=lambda n, x: {"x": 2 * x},
     )
