@@ -143,7 +143,7 @@ def test_no_path_is_in_what_decisions_know(name):
 @pytest.mark.parametrize(
     ("compiler", "remedy"),
     [
-        (lambda: Nvrtc(None), r"pip install .tunewell\[cuda\]"),
+        (lambda: Nvrtc(None), r"pip install cuda-bindings"),
         (lambda: find_cuda_compiler("/nowhere/libnvrtc.so.13"), "/nowhere/libnvrtc"),
         (lambda: find_cuda_compiler("/nowhere/nvcc"), "leave that out to use NVRTC"),
         (lambda: find_hip_compiler("/nowhere/hipcc"), "Install ROCm"),
@@ -190,7 +190,7 @@ def test_a_wrapper_and_the_environment_change_the_identity(name, variable, proje
 
 def test_a_damaged_nvrtc_names_the_remedy(tmp_path):
     (tmp_path / "libnvrtc.so.13").write_text("not a library")
-    with pytest.raises(NoCompiler, match=r"cannot be loaded.*tunewell\[cuda\]"):
+    with pytest.raises(NoCompiler, match=r"cannot be loaded.*pip install cuda-bindings"):
         find_cuda_compiler(str(tmp_path / "libnvrtc.so.13")).require("sm_90")
 
 

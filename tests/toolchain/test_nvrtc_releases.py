@@ -65,7 +65,7 @@ def test_pytorch_s_wheels_are_enough_for_plain_kernels(release, monkeypatch):
         patch.setattr("tunewell.toolchain.gpu.nvrtc._toolkits", list)
         assert compiler.include_folders[0].startswith(str(wheels_of(release).resolve()))
     assert built(compiler, "cuda_bf16.h").image and built(compiler, "cuda.h").image
-    with pytest.raises(BuildError, match=r"(?s)crt/mma\.h.*tunewell\[cuda\]"):
+    with pytest.raises(BuildError, match=r"(?s)crt/mma\.h.*pip install cuda-bindings"):
         built(compiler, "mma.h")
 
 
@@ -87,7 +87,7 @@ def test_a_fault_after_cuda_h_is_the_one_that_is_quoted():
 def test_an_nvrtc_without_its_builtins_is_no_fault_of_a_config(tmp_path):
     library = Path(library_of("13.0"))
     (alone := tmp_path / library.name).write_bytes(library.read_bytes())
-    with pytest.raises(NoCompiler, match=r"(?s)builtins.*tunewell\[cuda\]"):
+    with pytest.raises(NoCompiler, match=r"(?s)builtins.*pip install cuda-bindings"):
         built(Nvrtc(str(alone)), "stdint.h")
 
 
