@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # `make bench BENCH="calls tuning"` runs only those.
-BENCH ?= calls fortran kinds checking tuning spaces matmul serving databases foreign search selection \
+BENCH ?= calls fortran kinds checking tuning spaces matmul serving databases foreign search sizes selection \
 	triton_launch triton_tuning opencl conv training_step fleet report
 
 # `make gpu-check OUT=logs PARTS="matmul faults"` runs only those, and writes to that folder.

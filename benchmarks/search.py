@@ -3,59 +3,32 @@
 Usage: python benchmarks/search.py [SEEDS]
 """
 
-import csv
 import functools
-import gzip
 import itertools
 import math
 import random
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import numpy as np
-from harness import SHARED, report
+from harness import report
+from recordings import ARE_PRESENT, CONVOLUTION, DEDISPERSION, MOE, SKIPPED, load
 
 from tunewell.core.domain import domain_of
 from tunewell.core.space import Space, outline_of
+from tunewell.strategy import transfer
 from tunewell.strategy.choose import strategy_for
 from tunewell.strategy.search import search
 
 TRIALS = (10, 25, 50, 100)
-COLD = (None, 0.86, 0.93, 0.965)
-WITH_PRIORS = (0.955, 0.965, 0.975, 0.99)
+COLD = (None, 0.92, 0.93, 0.965)
+WITH_PRIORS = (0.97, 0.965, 0.975, 0.99)
 KERNEL_TUNER = (0.758, 0.790, 0.866, 0.912)  # 1.5.0, genetic algorithm, one seed: quoted, not replayed
 
-# Each file, and the column that tells its tasks apart.
-GPU_SPACES = [("search/convolution.csv.gz", "device"), ("search/dedispersion.csv.gz", "device")]
-SHAPES = [("selection/triton_moe.csv.gz", "problem.num_tokens")]
-
-
-class Recording:
-    """One kernel's configs, and each task's time for every one of them."""
-
-    def __init__(self, path, task_column):
-        self.tasks = {}
-        with gzip.open(SHARED / "data" / path, "rt", encoding="utf-8") as file:
-            for row in csv.DictReader(file):
-                config = {name[7:]: int(cell) for name, cell in row.items() if name.startswith("config.")}
-                times = self.tasks.setdefault(row[task_column], {})
-                times[tuple(config.values())] = float(row["time_ms"]) if row["status"] == "ok" else None
-        self.configs = {values: dict(zip(config, values, strict=True)) for values in times}
-        self.space = Space.of(self.configs.values())
-
-    def objective(self, task):
-        return lambda config: self.tasks[task].get(tuple(config.values()))
-
-    def others(self, task):
-        return [other for other in self.tasks if other != task]
-
-    def prior(self, task, change=list):
-        times = self.tasks[task]
-        return list(zip(map(self.configs.get, times), change(list(times.values())), strict=True))
-
-
-load = functools.cache(Recording)
+GPU_SPACES = [CONVOLUTION, DEDISPERSION]
+SETTINGS = {"_TRUST": (0.5, 1.0, 2.0), "_UNEXPLAINED": (0.6, 1.5), "_LONGEST_OPENING": (1, 3, 5)}
 
 
 def searched(recording, task, seed, priors=(), budget=TRIALS[-1]):
@@ -68,12 +41,37 @@ def cold(recording, task, seed):
     return searched(recording, task, seed)
 
 
-def dense(recording, task, seed):
-    return searched(recording, task, seed, map(recording.prior, recording.others(task)))
+def in_full(recording, task, seed):
+    return [recording.prior(other) for other in recording.others(task)]
 
 
-def sparse(recording, task, seed):
-    return searched(recording, task, seed, [cold(recording, other, seed) for other in recording.others(task)])
+def cut_to_100(recording, task, seed):
+    return [cold(recording, other, seed) for other in recording.others(task)]
+
+
+def winners_only(recording, task, seed):
+    return [fastest_first(prior)[:1] for prior in in_full(recording, task, seed)]
+
+
+def fastest_first(prior):
+    return sorted((trial for trial in prior if trial[1]), key=lambda trial: trial[1])
+
+
+def informed(priors, recording, task, seed, budget=TRIALS[-1]):
+    return searched(recording, task, seed, priors(recording, task, seed), budget)
+
+
+def obvious_rule(priors, recording, task, seed):
+    """Each other task's best config, then each one's second best, and so on."""
+    ranked = [fastest_first(prior)[: TRIALS[-1]] for prior in priors(recording, task, seed)]
+    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*ranked)))
+    configs = {tuple(config.values()): config for config, _ in turns}
+    return [(config, recording.objective(task)(config)) for config in configs.values()]
+
+
+def with_settings(settings, recording, task, seed):
+    with mock.patch.multiple(transfer, **settings):
+        return informed(in_full, recording, task, seed, budget=TRIALS[0])
 
 
 def misled(recording, task, seed, change):
@@ -136,12 +134,14 @@ def replay(job):
     return rows
 
 
+def means_of(pool, method, sources, seeds):
+    jobs = itertools.product([method], sources, range(seeds))
+    return np.mean([each for rows in pool.map(replay, jobs) for each in rows], axis=0)
+
+
 def quality(pool, seeds):
     def row(name, method, sources=GPU_SPACES, seeds=seeds):
-        jobs = itertools.product([method], sources, range(seeds))
-        means = np.mean([each for rows in pool.map(replay, jobs) for each in rows], axis=0)
-        if name:
-            show(name, means)
+        show(name, means := means_of(pool, method, sources, seeds))
         return means
 
     def show(name, means):
@@ -154,25 +154,50 @@ def quality(pool, seeds):
     ours = row("tunewell, cold", cold)
     for count in (4, 16):
         row(f"  in batches of {count}", functools.partial(batched, count))
-    informed = row("tunewell, the other devices in full", dense)
-    hinted = row("tunewell, 100 trials of each other device", sparse)
+    helped = row("tunewell, the other devices in full", functools.partial(informed, in_full))
+    hinted = row("tunewell, 100 trials of each other device", functools.partial(informed, cut_to_100))
     misleading = {
         "shuffled": row("tunewell, one device shuffled", shuffled),
         "reversed": row("tunewell, one device reversed", inverted),
     }
-    row("Triton MoE, 18 shapes: random", at_random, SHAPES)
-    row("  tunewell, cold (2 seeds)", cold, SHAPES, 2)
-    row("  tunewell, 100 trials of each other shape (2 seeds)", sparse, SHAPES, 2)
+    row("Triton MoE, 18 shapes: random", at_random, [MOE])
+    row("  tunewell, cold (2 seeds)", cold, [MOE], 2)
     print()
-    for name, means, targets in ("cold", ours, COLD), ("with priors", informed, WITH_PRIORS):
+    for name, means, targets in ("cold", ours, COLD), ("with priors", helped, WITH_PRIORS):
         for count, score, target in zip(TRIALS, means, targets, strict=False):
             report(f"{name}, {count} trials", score, at_least=target)
     for at in (0, 1):
         report(f"sparse priors' lead over cold, {TRIALS[at]} trials", hinted[at] - ours[at], at_least=0.02)
     for name, means in misleading.items():
         report(f"cost of a {name} prior, 100 trials", ours[3] - means[3], at_most=0.02)
-    *_, score, trials = row(None, unbudgeted)
+    *_, score, trials = means_of(pool, unbudgeted, GPU_SPACES, seeds)
     report("no budget", score, detail=f"after {trials:.0f} trials on average")
+
+
+def against_the_rule(pool, seeds):
+    for source, priors in itertools.product([*GPU_SPACES, MOE], [in_full, cut_to_100, winners_only]):
+        count = 2 if source is MOE else seeds
+        ours = means_of(pool, functools.partial(informed, priors, budget=TRIALS[0]), [source], count)[0]
+        rule = means_of(pool, functools.partial(obvious_rule, priors), [source], count)[0]
+        what = f"{name_of(source)}, priors {priors.__name__.replace('_', ' ')}, 10 trials"
+        report(what, ours, at_least=round(rule, 4), detail="(the target is the obvious rule)")
+
+
+def held_out(pool):
+    """The settings that suit one kernel best, scored on the other."""
+    grid = [dict(zip(SETTINGS, each, strict=True)) for each in itertools.product(*SETTINGS.values())]
+    scores = {
+        source: [means_of(pool, functools.partial(with_settings, each), [source], 1)[0] for each in grid]
+        for source in GPU_SPACES
+    }
+    for chooser, judge in itertools.permutations(GPU_SPACES):
+        best = int(np.argmax(scores[chooser]))
+        what = f"{name_of(judge)}, 10 trials, settings chosen on {name_of(chooser)}"
+        report(what, scores[judge][best], at_least=0.97, detail=str(grid[best]))
+
+
+def name_of(source):
+    return source[0].partition("/")[2].partition(".")[0]
 
 
 def cost():
@@ -202,9 +227,12 @@ def cost():
 
 
 if __name__ == "__main__":
-    if not (SHARED / "data" / "search").is_dir():
-        print(f"Skipped: the recorded measurements are not in {SHARED / 'data'}.")
-    else:
+    if ARE_PRESENT:
+        seed_count = int(sys.argv[1]) if sys.argv[1:] else 10
         with ProcessPoolExecutor(2) as workers:
-            quality(workers, int(sys.argv[1]) if sys.argv[1:] else 10)
+            quality(workers, seed_count)
+            against_the_rule(workers, seed_count)
+            held_out(workers)
         cost()
+    else:
+        print(SKIPPED)

@@ -364,7 +364,7 @@ def test_f23_ranks_with_a_barrier_fail_clearly_when_tuning_and_work_when_serving
 
 def test_a_search_starts_from_what_other_problems_found():
     def function(n, *, A, B):
-        spend(0.05 + 0.09 * (abs(A - 7) + abs(B - 2)) ** 0.5)
+        spend(0.05 + 0.09 * (abs(A - (7 if n < 3 else 8)) + abs(B - 2)) ** 0.5)
 
     kernel = tw.Kernel("k", tw.Python(function), space=tw.Space({"A": range(10), "B": range(10)}), key=["n"])
     with tw.options(budget="all"):
@@ -372,7 +372,8 @@ def test_a_search_starts_from_what_other_problems_found():
     with tw.options(budget=5):
         tried = [each.config for each in kernel.resolve(2).measurements]
     assert {"A": 7, "B": 2} in tried[:2] and {"A": 0, "B": 0} in tried[:2]
-    assert sum(abs(each["A"] - 7) + abs(each["B"] - 2) <= 3 for each in tried) >= 3
+    with tw.options(budget=10):
+        assert kernel.resolve(3).config == {"A": 8, "B": 2}
 
 
 def test_a_config_that_failed_on_one_size_of_a_bucket_runs_only_on_sizes_that_it_passed():

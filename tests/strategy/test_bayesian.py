@@ -31,8 +31,8 @@ def mean_time(budget, objective=kernel, seeds=5, **options):
     return statistics.mean(result.time_ms for result in results)
 
 
-def run(domain, objective, budget, count, first=()):
-    strategy, trials = strategy_for(domain, budget=budget, seed=0, priors=list, first=first), []
+def run(domain, objective, budget, count, first=(), **options):
+    strategy, trials = strategy_for(domain, budget=budget, seed=0, priors=list, first=first, **options), []
     while batch := strategy.ask(count):
         for point in batch:
             trials.append((objective(domain.config(point)), domain.config(point)))
@@ -151,12 +151,47 @@ def test_with_no_budget_a_search_that_keeps_gaining_meets_the_limit():
     assert result.stopped == "reached the limit of 200"
 
 
+def trials_of(result):
+    return [(trial.config, trial.time_ms) for trial in result.measurements]
+
+
+def test_with_no_budget_a_task_that_agrees_ends_the_search_at_once():
+    earlier = search(SPACE, kernel, budget=None)
+    result = search(SPACE, lambda config: 7 * kernel(config), budget=None, priors=[trials_of(earlier)])
+    assert (result.stopped, result.config) == ("agreed with a related search", earlier.config)
+    assert len(result.measurements) <= 8
+
+
+def test_a_short_search_cannot_vouch_for_another():
+    earlier = trials_of(search(SPACE, kernel, budget=3))
+    assert len(search(SPACE, kernel, budget=None, priors=[earlier]).measurements) >= 20
+
+
+def test_one_bare_winner_ends_no_search_early_and_two_do():
+    lengths = [len(search(SPACE, kernel, budget=None, priors=[[(BEST, 1)]] * n).measurements) for n in (1, 2)]
+    assert lengths[0] >= 24 and lengths[1] <= 10
+
+
+def test_a_budget_is_spent_whatever_agrees():
+    prior = [(config, kernel(config)) for config in CONFIGS]
+    assert len(search(SPACE, kernel, budget=20, priors=[prior]).measurements) == 20
+
+
+def test_compiled_configs_are_preferred_but_do_not_hide_a_better_one():
+    domain = domain_of(outline_of(SPACE), {})
+
+    even = [config for config in CONFIGS if config["depth"] % 2 == 0]  # The best has an odd depth.
+    plain, thrifty = (run(domain, kernel, 60, 1, compiled=each.copy) for each in ([], even))
+    compiles = [sum(config["depth"] % 2 for _, config in trials) for trials in (plain, thrifty)]
+    assert compiles[1] < compiles[0]
+    assert min(time for time, _ in thrifty) == 1
+
+
 @pytest.fixture
 def model():
     rng = np.random.default_rng(0)
-    beliefs = Beliefs(
-        np.array([0, 0, 1, 2]), np.ones(3), np.eye(3), np.array([0, 0, 0, 0.5]), np.ones(1), 1.0
-    )
+    is_effect, slopes = np.array([False, False, True]), np.array([0, 0, 0, 0.5])
+    beliefs = Beliefs(np.array([0, 0, 1, 2]), np.ones(3), is_effect, np.eye(3), slopes, 1.0)
     inputs = rng.random((60, 4), np.float32)
     return Process(beliefs), inputs, np.sin(6 * inputs[:, 2]) + inputs[:, 3]
 

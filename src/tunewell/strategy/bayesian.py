@@ -18,13 +18,13 @@ from tunewell.core.records import Prior, is_valid_time
 from tunewell.strategy.candidates import Candidates
 from tunewell.strategy.encoder import Encoder, Floats
 from tunewell.strategy.process import Beliefs, Posterior, Process, scores_of, telling
-from tunewell.strategy.stop_rules import MOST_TRIALS, UNLIKELY_TO_PAY, has_levelled_off
+from tunewell.strategy.stop_rules import AGREED, MOST_TRIALS, UNLIKELY_TO_PAY, Agreement, has_levelled_off
+from tunewell.strategy.tasks import tasks_of
 from tunewell.strategy.transfer import Transfer
 
 _RANDOM_STARTS = 4
-# Powers of two fit hardware more often than their neighbours do.
-_ROUND_START = 2.5  # The log odds that each one adds to a random start,
-_ROUND_SLOPE = 0.15  # and the score that it is expected to add.
+_ROUND_START = 2.5  # The log odds that each power of two adds to a random start.
+_COMPILE_COST = 2.0  # A trial that must compile counts as so many that need not.
 
 _LARGEST_BATCH = 64
 _MOST_MODELLED = 256
@@ -36,6 +36,7 @@ _REFIT_GROWTH = 0.2
 _LONGEST_UNFITTED = 48
 _CENTRES = 4
 _MARGIN = 0.15
+_AGREED_MARGIN = 0.7  # A search that may soon end should not spend its few trials on its leader's twins.
 _TIE = 1.002
 _MOST_MARGIN = 1.5
 
@@ -67,25 +68,31 @@ class Bayesian:
         seed: int,
         priors: Sequence[Prior],
         first: Sequence[Point],
+        compiled: Sequence[Point],
     ) -> None:
         self.stopped: str | None = None
         self._budget = budget
         rng = random.Random(seed)
         self._rng = np.random.default_rng(rng.getrandbits(64))
-        encoder = Encoder(domain.parameters.values())
-        cold = Beliefs(encoder.groups, encoder.weights, encoder.sources, _ROUND_SLOPE * encoder.powers_of_two)
+        encoder, tasks = Encoder(domain.parameters.values()), tasks_of(priors, domain)
+        self._agreement = Agreement(tasks, domain) if tasks and budget is None else None
+        self._compiled = compiled
+        self._processes = [Process(Beliefs.about(encoder))]
         with _quiet_algebra():
-            transfer = Transfer(priors, domain, encoder, cold, self._rng)
-            self._candidates = Candidates(domain, transfer.favourites, transfer.encode, rng)
-            self._processes = [Process(transfer.beliefs()), Process(cold)] if transfer else [Process(cold)]
-            self._process = self._processes[0]
-            appeal = self._process.trend(self._candidates.inputs)
-        self._first = list(first)
-        if not transfer:
-            appeal = appeal * (_ROUND_START / _ROUND_SLOPE) + self._rng.gumbel(size=len(appeal))
-        self._enough_starts = 1 if transfer else _RANDOM_STARTS
-        order = np.argsort(-appeal, kind="stable")[: 1 if transfer else _LARGEST_BATCH]
-        self._starts = [self._candidates.points[row] for row in order]
+            if tasks:
+                transfer = Transfer(tasks, encoder, self._rng, favours_first=budget is None)
+                self._candidates = Candidates(domain, transfer.favourites, transfer.encode, rng)
+                self._processes.insert(0, Process(transfer.beliefs()))
+                agreement, points = self._agreement, self._candidates.points
+                self._first = [*first, *(agreement.winners[:1] if agreement else transfer.opening(points))]
+                self._starts = []
+            else:
+                self._candidates = Candidates(domain, list, encoder, rng)
+                self._first = list(first)
+                appeal = self._candidates.inputs @ encoder.powers_of_two * _ROUND_START
+                order = np.argsort(-appeal - self._rng.gumbel(size=len(appeal)), kind="stable")
+                self._starts = [self._candidates.points[row] for row in order[:_LARGEST_BATCH]]
+        self._process = self._processes[0]
 
         self._seen: dict[Point, None] = {}
         self._times: dict[Point, float] = {}  # in the order told; infinite for a failure
@@ -105,7 +112,12 @@ class Bayesian:
         if self._budget is None and has_levelled_off(list(self._times.values())):
             self.stopped = UNLIKELY_TO_PAY
             return []
-        opening = self._first + (self._starts if len(self._times) < self._enough_starts else [])
+        if self._agreement:
+            if (left := self._agreement.trials_left(self._times)) <= 0:
+                self.stopped = AGREED
+                return []
+            count = math.ceil(min(count, left))
+        opening = self._first + (self._starts if len(self._times) < _RANDOM_STARTS else [])
         batch = [point for point in dict.fromkeys(opening) if point not in self._seen][:count]
         self._mark_seen(batch)
         if len(batch) < count:
@@ -136,15 +148,17 @@ class Bayesian:
             if self._candidates.complete:
                 self.stopped = f"tried all {len(self._seen):,} configs"
             return []
-        points = self._candidates.points
+        points, rows = self._candidates.points, self._candidates.rows
         scores = self._scores([points[row] for row in posterior.rows])
         means = posterior.means(scores)
         best = float(scores.max() if self._times else means.max())
-        margin = self._margin()
+        margin = self._margin() + (_AGREED_MARGIN if self._agreement else 0)
+        costs = np.full(len(points), _COMPILE_COST, np.float32)
+        costs[[rows[point] for point in self._compiled if point in rows]] = 1
         batch: list[Point] = []
         while len(batch) < count and self._free.any():
             self._gains = np.where(self._free, posterior.improvements(means, best + margin), -1)
-            row = int(self._gains.argmax())
+            row = int((self._gains / costs).argmax())
             # The rest of the batch assumes that this trial goes as expected, and so looks elsewhere.
             posterior.add(row)
             best = max(best, float(means[row]))

@@ -36,7 +36,11 @@ class Candidates:
         self._sizes = [len(parameter.values) for parameter in domain.parameters.values()]
         listed = domain.listing(MOST_SCORED)
         self.complete = listed is not None
-        self._settle([*favourites(), *domain.sample(_SAMPLED, rng)] if listed is None else listed)
+        self._settle(
+            [*filter(domain.allows, favourites()), *domain.sample(_SAMPLED, rng)]
+            if listed is None
+            else listed
+        )
 
     def renew(self, seen: Collection[Point], centres: Sequence[Point]) -> None:
         """Hold every point of `seen`, and those around `centres` in place of the last such."""

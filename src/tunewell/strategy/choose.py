@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from tunewell.core.domain import Domain, Point
 from tunewell.core.errors import Error
-from tunewell.core.records import Prior
+from tunewell.core.records import Config, Prior
 
 SMALL_SPACE = 32  # With no budget, a space up to this size is tried in full.
 MOST_LISTED = 2_000_000
@@ -34,10 +34,11 @@ class Strategy(Protocol):
 
 
 class Exhaustive:
-    """Proposes each of `points` once, in order."""
+    """Proposes each of `points` once, in order. `ending` is why it then stops, if they are not all."""
 
-    def __init__(self, points: Sequence[Point]) -> None:
+    def __init__(self, points: Sequence[Point], ending: str = "") -> None:
         self.stopped: str | None = None
+        self._ending = ending
         self._count = len(points)
         self._told: set[Point] = set()
         self._left = (point for point in points if point not in self._told)
@@ -46,7 +47,7 @@ class Exhaustive:
         batch = list(itertools.islice(self._left, min(count, self._count)))
         if count and not batch:
             few = {0: "no config meets the constraints", 1: "tried the only config"}
-            self.stopped = few.get(self._count, f"tried all {self._count:,} configs")
+            self.stopped = self._ending or few.get(self._count, f"tried all {self._count:,} configs")
         return batch
 
     def tell(self, point: Point, time_ms: float | None) -> None:
@@ -64,10 +65,12 @@ def strategy_for(
     seed: int,
     priors: Callable[[], Sequence[Prior]],
     first: Sequence[Point] = (),
+    compiled: Callable[[], Sequence[Config]] = list,
 ) -> Strategy:
     """A search of `domain` that starts with the valid points of `first`.
 
-    `priors` is called at most once, and only if the space does not fit the budget.
+    Of two configs that promise about as much, it takes one that is `compiled` already.
+    That and `priors` are called at most once, and only if the space does not fit the budget.
     """
     first = [point for point in dict.fromkeys(first) if domain.allows(point)]
     if (points := domain.listing(most_tried_in_full(budget))) is not None:
@@ -79,4 +82,5 @@ def strategy_for(
         )
     from tunewell.strategy.bayesian import Bayesian
 
-    return Bayesian(domain, budget=budget, seed=seed, priors=priors(), first=first)
+    cheap = [point for point in map(domain.point, compiled()) if point is not None]
+    return Bayesian(domain, budget=budget, seed=seed, priors=priors(), first=first, compiled=cheap)

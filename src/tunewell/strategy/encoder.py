@@ -28,6 +28,10 @@ _MOST_CODES = 48  # Columns for telling one parameter's values apart.
 _MOST_FACTORS = 10
 _LONGEST_SHAPE = 8
 
+# A size's own effect may be any smooth curve, which is drawn as a sum of bumps along its range.
+_BUMPS = np.linspace(-0.05, 1.05, 5, dtype=np.float32)
+_BUMP_SHARPNESS = 12
+
 
 class _Trait(NamedTuple):
     """Columns that share one weight. `table` has a row for each value, and a last one for ABSENT."""
@@ -35,11 +39,16 @@ class _Trait(NamedTuple):
     parameter: int
     table: Floats
     weight: float
+    is_scale: bool = False  # Whether its first column runs from 0 to 1, and is no mere mark.
     marks_power_of_two: bool = False
 
 
 class Encoder:
-    """Each column belongs to one of `groups`, and each group has one of `weights`."""
+    """Each trait of a config is given twice: as a place, to be compared with others, and as an effect.
+
+    Each column belongs to one of `groups`. The groups of places come first, and have `weights`; the groups
+    of effects follow in the same order.
+    """
 
     def __init__(self, parameters: Collection[Parameter]) -> None:
         self._traits: list[_Trait] = []
@@ -62,6 +71,8 @@ class Encoder:
         self._products = list(itertools.combinations(factors, 2))
 
         widths = [trait.table.shape[1] for trait in self._traits] + [1] * len(self._products)
+        self._is_scale = [trait.is_scale for trait in self._traits] + [True] * len(self._products)
+        widths += [len(_BUMPS) if each else width for each, width in zip(self._is_scale, widths, strict=True)]
         self.groups = np.repeat(np.arange(len(widths)), widths)
         self.weights = np.array(
             [trait.weight for trait in self._traits] + [_PRODUCTS / len(factors) for _ in self._products]
@@ -71,7 +82,8 @@ class Encoder:
             [own[trait.parameter] for trait in self._traits]
             + [(own[one] + own[other]) / 2 for (one, _), (other, _) in self._products]
         )
-        marks = [trait.marks_power_of_two for trait in self._traits] + [False] * len(self._products)
+        marks = [trait.marks_power_of_two for trait in self._traits]
+        marks += [False] * (len(widths) - len(marks))
         self.powers_of_two: Floats = np.array(marks, np.float32)[self.groups]
 
     def __call__(self, points: Sequence[Point]) -> Floats:
@@ -82,7 +94,11 @@ class Encoder:
         for (one, logs), (other, other_logs) in self._products:
             product = logs[positions[one]] + other_logs[positions[other]]
             columns.append(product[:, None] / (np.ptp(logs) + np.ptp(other_logs)))
-        return np.concatenate(columns, axis=1, dtype=np.float32)
+        effects = [
+            _bumps(place[:, :1]) if is_scale else place * math.sqrt(2)
+            for place, is_scale in zip(columns, self._is_scale, strict=True)
+        ]
+        return np.concatenate([*columns, *effects], axis=1, dtype=np.float32)
 
 
 def number(value: object) -> float | None:
@@ -109,7 +125,7 @@ def _size_traits(at: int, values: list[float | None]) -> list[_Trait]:
     if (logs := _logs(values)) is not None:
         place += _LOG_SHARE * (logs / np.ptp(logs) - place)
     weight = _SIZE if rank.max() > 1 else _CATEGORY
-    traits = [_Trait(at, np.column_stack([place, 0.5 * ~known]), weight)]
+    traits = [_Trait(at, np.column_stack([place, 0.5 * ~known]), weight, is_scale=True)]
     if rank.max() > 1 and all(size >= 0 and size == int(size) for size in sizes):
         whole = [int(value or 1) for value in [*values, None]]
         is_power = np.array([size & (size - 1) == 0 for size in whole], float)
@@ -117,7 +133,7 @@ def _size_traits(at: int, values: list[float | None]) -> list[_Trait]:
         if not is_power.all():
             traits.append(_Trait(at, is_power[:, None], _POWER_OF_TWO, marks_power_of_two=True))
             if len(sizes) > 4 and (span := np.ptp(twos[known])):
-                traits.append(_Trait(at, twos[:, None] / span, _ALIGNMENT))
+                traits.append(_Trait(at, twos[:, None] / span, _ALIGNMENT, is_scale=True))
     return traits
 
 
@@ -136,6 +152,13 @@ def _logs(values: list[float | None]) -> Floats | None:
     logs = np.full(len(known), steps[-1] / 2)
     logs[known] = steps[rank]
     return logs
+
+
+def _bumps(places: Floats) -> Floats:
+    """Rows of length 1, which are the more alike the closer their places are."""
+    heights = np.exp(-_BUMP_SHARPNESS * (places.astype(np.float32) - _BUMPS) ** 2)
+    rows: Floats = heights / np.sqrt(np.einsum("ij,ij->i", heights, heights))[:, None]
+    return rows
 
 
 def _codes(count: int) -> Floats:

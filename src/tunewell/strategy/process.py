@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunewell.strategy.encoder import Floats
+from tunewell.strategy.encoder import Encoder, Floats
 
-_NOISE = 0.02
+# Most of a kernel's speed is explained by its sizes one or two at a time, which few trials can learn.
+_OWN_EFFECTS, _INTERPLAY = 0.7, 0.3
+_ROUND_SLOPE = 0.3  # Powers of two fit hardware more often than their neighbours do, and add this score.
+_NOISE = 0.004
 _LEAST_NOISE = 1e-3  # Keeps single precision safe when two points nearly coincide.
 _DOUBT = 0.8  # The standard deviation of each log hyperparameter about its belief.
 _SHARED_DOUBT = 1.0  # and of a part that all the weights of one parameter share.
@@ -58,21 +61,35 @@ class Beliefs(NamedTuple):
     """What is assumed before any trial. It covers the first `len(groups)` columns of the inputs."""
 
     groups: NDArray[np.integer[Any]]  # for each column, which weight it takes
-    weights: Floats  # how much a difference in each group matters
-    sources: Floats  # for each of the first weights, the share that each parameter has in its group
+    weights: Floats  # for each group, how much it matters
+    is_effect: NDArray[np.bool_]  # for each group, whether it adds to the score, or places a point
+    sources: Floats  # for each of the first groups, the share that each parameter has in it
     slopes: Floats  # the expected effect of each column on the score
-    slope_variances: Floats = np.empty(0)  # of the last columns; the other slopes are fixed
-    amplitude: float = 1.0  # the variance that the slopes do not explain
+    amplitude: float  # the variance that the effects do not explain
+
+    @classmethod
+    def about(cls, encoder: Encoder) -> Beliefs:
+        """Of a kernel of which nothing is known but its parameters."""
+        weights = encoder.weights
+        return cls(
+            encoder.groups,
+            np.concatenate([weights, _OWN_EFFECTS * weights / weights.sum()]),
+            np.repeat([False, True], len(weights)),
+            np.concatenate([encoder.sources, encoder.sources]),
+            _ROUND_SLOPE * encoder.powers_of_two,
+            _INTERPLAY,
+        )
 
 
 class Process:
-    """A linear trend, plus a Matérn-5/2 process with a weight for each group of columns."""
+    """A sum of linear effects, plus a Matérn-5/2 process over places for all that is left."""
 
     def __init__(self, beliefs: Beliefs) -> None:
         self._beliefs = beliefs
         self._width = len(beliefs.groups)
-        self._linear = slice(self._width - len(beliefs.slope_variances), self._width)
-        self._believed = np.log([*beliefs.weights, *beliefs.slope_variances, beliefs.amplitude, _NOISE])
+        is_effect = beliefs.is_effect[beliefs.groups]
+        self._places, self._effects = np.flatnonzero(~is_effect), np.flatnonzero(is_effect)
+        self._believed = np.log([*beliefs.weights, beliefs.amplitude, _NOISE])
         self._logs = self._believed
         # An idle parameter is idle in all of its groups, and that is learned far sooner for them together.
         shared = (
@@ -88,10 +105,9 @@ class Process:
         return inputs[:, : self._width] @ self._beliefs.slopes.astype(inputs.dtype)
 
     def scaled(self, inputs: Floats) -> Scaled:
-        values = np.exp(self._logs).astype(inputs.dtype)
-        places = inputs[:, : self._width] * np.sqrt(values[self._beliefs.groups])
-        linear = inputs[:, self._linear] * np.sqrt(values[len(self._beliefs.weights) : -2])
-        return Scaled(places, linear, float(values[-2]))
+        scales = np.exp(self._logs / 2).astype(inputs.dtype)[self._beliefs.groups]
+        places, effects = (inputs.take(each, 1) * scales[each] for each in (self._places, self._effects))
+        return Scaled(places, effects, math.exp(self._logs[-2]))
 
     def fit(self, inputs: Floats, scores: Floats, steps: int) -> float:
         """Move the hyperparameters towards the likeliest, and return the log evidence for the model.
@@ -118,33 +134,39 @@ class Process:
         """Stray a little from the fit, which few trials leave unsure, so that its blind spots do not last."""
         self._logs = self._logs + rng.normal(0, _WAVER, len(self._logs))
 
-    def predict(self, known: Floats, scores: Floats, inputs: Floats) -> Floats:
-        """The expected score at `inputs`, given `scores` at `known`."""
-        rows = list(range(len(known)))
-        among = self.scaled(known.astype(np.float64)).covariances(rows) + self.noise * np.eye(len(rows))
-        level = float(self.trend(known).mean())
-        weights = np.linalg.solve(among, scores - self.trend(known) + level).astype(np.float32)
-        across = self.scaled(np.concatenate([known, inputs])).covariances(rows)[:, len(rows) :]
-        means: Floats = weights @ across + self.trend(inputs) - level
+    def predict(self, known: Floats, scores: Floats, inputs: Floats, noise: float = 0) -> Floats:
+        """The expected score at `inputs`, given `scores` at `known`. Far from those it falls towards 0.
+
+        `noise` is their variance beyond the process's own.
+        """
+        rows, noise = list(range(len(known))), self.noise + noise
+        among = self.scaled(known.astype(np.float64)).covariances(rows) + noise * np.eye(len(rows))
+        weights = np.linalg.solve(among, scores).astype(np.float32)
+        means: Floats = (
+            weights @ self.scaled(np.concatenate([known, inputs])).covariances(rows)[:, len(rows) :]
+        )
         return means
 
     def _evidence(self, inputs: Floats, residuals: Floats) -> tuple[float, Floats]:
         """The log posterior of the hyperparameters, and its gradient."""
         scaled = self.scaled(inputs)
-        places, linear = scaled.places, scaled.linear
+        places, effects = scaled.places, scaled.effects
         distances = scaled.distances(slice(None))
         decay = scaled.amplitude * np.exp(-distances)
         smooth = (1 + distances + distances**2 / 3) * decay
-        covariance = smooth + linear @ linear.T + 1 + self.noise * np.eye(len(inputs))
+        covariance = smooth + effects @ effects.T + 1 + self.noise * np.eye(len(inputs))
         inverse = np.linalg.inv(covariance)
         solved = inverse @ residuals
         pull = (np.outer(solved, solved) - inverse) / 2
         by_distance = pull * (1 + distances) * decay * (-5 / 6)
-        by_column = 2 * (by_distance.sum(1) @ places**2 - (by_distance @ places * places).sum(0))
+        by_column = np.empty(self._width)
+        by_column[self._places] = 2 * (
+            by_distance.sum(1) @ places**2 - (by_distance @ places * places).sum(0)
+        )
+        by_column[self._effects] = (pull @ effects * effects).sum(0)
         gradient = np.concatenate(
             [
                 np.bincount(self._beliefs.groups, by_column),
-                (pull @ linear * linear).sum(0),
                 [(pull * smooth).sum(), (self.noise - _LEAST_NOISE) * np.trace(pull)],
             ]
         )
@@ -158,8 +180,8 @@ class Process:
 class Scaled:
     """Some points under fixed hyperparameters."""
 
-    def __init__(self, places: Floats, linear: Floats, amplitude: float) -> None:
-        self.places, self.linear, self.amplitude = places, linear, amplitude
+    def __init__(self, places: Floats, effects: Floats, amplitude: float) -> None:
+        self.places, self.effects, self.amplitude = places, effects, amplitude
         self._squares = np.einsum("ij,ij->i", places, places)
 
     def distances(self, rows: list[int] | slice) -> Floats:
@@ -177,8 +199,7 @@ class Scaled:
         result += self.amplitude
         result *= np.exp(np.negative(distances, out=distances), out=distances)
         result += 1  # The level of the scores is unknown.
-        if self.linear.shape[1]:
-            result += self.linear[rows] @ self.linear.T
+        result += self.effects[rows] @ self.effects.T
         return result
 
 
@@ -196,8 +217,8 @@ class Posterior:
         among = process.scaled(inputs[rows].astype(np.float64)).covariances(list(range(len(rows))))
         self._whitener = np.linalg.inv(np.linalg.cholesky(among + self._noise * np.eye(len(rows))))
         self._whitened = self._whitener.astype(np.float32) @ self._scaled.covariances(rows)
-        linear, amplitude = self._scaled.linear, self._scaled.amplitude
-        self._variances = np.einsum("ij,ij->i", linear, linear) + (amplitude + 1)
+        effects, amplitude = self._scaled.effects, self._scaled.amplitude
+        self._variances = np.einsum("ij,ij->i", effects, effects) + (amplitude + 1)
         self._variances -= np.einsum("ij,ij->j", self._whitened, self._whitened)
 
     def add(self, row: int) -> None:

@@ -2,147 +2,149 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from tunewell.core.domain import ABSENT, Domain, Parameter, Point
-from tunewell.core.records import Prior
-from tunewell.strategy.encoder import Encoder, Floats, number
-from tunewell.strategy.process import Beliefs, Process, scores_of, standard, telling
+from tunewell.core.domain import Point
+from tunewell.strategy.encoder import Encoder, Floats
+from tunewell.strategy.process import Beliefs, Process, telling
+from tunewell.strategy.tasks import Task
 
-MOST_TASKS = 32
-_MOST_LEARNED = 128  # Trials of one task from which its other points are predicted.
+_MOST_LEARNED = 128  # Trials from which a task's other points are predicted.
 _FAVOURITES = 2048  # The tasks' best points that join the candidates.
-_FIT_STEPS = 10
+
+# A point's merit is the square of its share of the best speed, which spreads the fast ones apart.
+_UNTRIED_MERIT = 0.64  # Searches keep to fast configs, so one that none has tried is taken to be slower.
+_POOLED_NOISE = 0.4  # The mean merit of a point depends on which tasks happened to try it.
+_HEADROOM = (
+    0.1  # Guesses are squeezed into this much below the winner's merit, so that they keep their order.
+)
 _TOP = 3.0  # A task's column is 0 for an average point and this for its best.
 
-_TRUST = 2.0  # The expected slope of the score on the tasks' mean.
-_TRUST_VARIANCE = 0.3
-_TASK_VARIANCE = 2.0  # Shared out among the tasks' own slopes.
+_TRUST, _TRUST_VARIANCE = 1.5, 1.0  # The expected slope of the score on the tasks' mean, and its variance.
+_TASK_VARIANCE = 1.0  # Shared out among the tasks' own slopes.
 _NEARNESS = 0.2  # Points that the tasks rate alike lie closer together.
 _UNEXPLAINED = 1.5
 
+_LONGEST_OPENING = 3
+_WORTH_OPENING = 0.01  # What a further point must add to the tasks' mean of the squared merit.
+
 
 class Transfer:
-    """The first `MOST_TASKS` priors that hold a time."""
+    """A task's merit at a point that it never tried is what all the tasks suggest, bent to its own trials.
+
+    With `favours_first`, the second task counts half as much as the first, the third a third, and so on.
+    """
 
     def __init__(
-        self,
-        priors: Iterable[Prior],
-        domain: Domain,
-        encoder: Encoder,
-        cold: Beliefs,
-        rng: np.random.Generator,
+        self, tasks: Sequence[Task], encoder: Encoder, rng: np.random.Generator, favours_first: bool
     ) -> None:
-        self._domain, self._encoder, self._cold = domain, encoder, cold
-        usable = (
-            times for prior in priors if any(map(math.isfinite, (times := _times(prior, domain)).values()))
-        )
-        self._tasks = [_Task(times, encoder, cold, rng) for times in itertools.islice(usable, MOST_TASKS)]
+        self._tasks, self._encoder, self._rng = tasks, encoder, rng
+        shares = 1 / np.arange(1, len(tasks) + 1) if favours_first else np.ones(len(tasks))
+        self._shares = shares / shares.sum()
+        self._cold = Beliefs.about(encoder)
+        self._process = Process(self._cold)  # Fitting it to the tasks gains nothing that can be measured.
+        self._pooled = self._sample(_pooled(tasks))
+        self._samples: dict[int, tuple[Floats, Floats]] = {}
         self._scale: tuple[Floats, Floats] | None = None
 
-    def __bool__(self) -> bool:
-        return bool(self._tasks)
-
     def favourites(self) -> list[Point]:
-        """The valid points among each task's fastest."""
-        fastest = (point for task in self._tasks for point in task.fastest(_FAVOURITES // len(self._tasks)))
-        return list(filter(self._domain.allows, dict.fromkeys(fastest)))
+        """Each task's fastest points."""
+        count = _FAVOURITES // len(self._tasks)
+        return [point for task in self._tasks for point in itertools.islice(task.speeds, count)]
+
+    def opening(self, points: Sequence[Point]) -> list[Point]:
+        """A few of `points`, such that each task has one that is as near its best as can be."""
+        merits = np.nan_to_num(self._measured(points)) ** 2
+        chosen: list[int] = []
+        while len(chosen) < _LONGEST_OPENING:
+            if (gains := self._shares @ merits).max() <= (_WORTH_OPENING if chosen else 0):
+                break
+            chosen.append(row := int(gains.argmax()))
+            merits = np.maximum(merits - merits[:, row, None], 0)
+        return [points[row] for row in chosen]
 
     def encode(self, points: Sequence[Point]) -> Floats:
-        """The encoder's columns, then one for each task and for their mean. The first call sets the scale."""
+        """The encoder's columns, and then twice one for each task and one for their mean.
+
+        The first call sets the scale.
+        """
         inputs = self._encoder(points)
-        if not self._tasks or not points:
-            return np.pad(inputs, ((0, 0), (0, len(self._tasks) + bool(self._tasks))))
-        said = np.column_stack([task.scores(points, inputs) for task in self._tasks])
+        if not points:
+            return np.pad(inputs, ((0, 0), (0, 2 * len(self._tasks) + 2)))
+        said = self._merits(points, inputs)
         if self._scale is None:
-            self._scale = said.mean(0), _TOP / np.maximum(said.max(0) - said.mean(0), 0.05)
+            self._scale = said.mean(0), _TOP / np.maximum(said.max(0) - said.mean(0), 0.01)
         said = np.clip((said - self._scale[0]) * self._scale[1], -2 * _TOP, 2 * _TOP)
-        return np.column_stack([inputs, said, said.mean(1)]).astype(np.float32)
+        said = np.column_stack([said, said @ self._shares])
+        return np.concatenate([inputs, said, said], axis=1, dtype=np.float32)
 
     def beliefs(self) -> Beliefs:
         """The scores follow the tasks' mean, and each task's share in that is learned."""
-        cold, count = self._cold, len(self._tasks)
-        shares = np.array([1 / count] * count + [1.0])
+        own, count = self._cold, len(self._tasks) + 1
+        nearness = _NEARNESS * np.append(self._shares, 1)
+        slope_variances = np.append(_TASK_VARIANCE * self._shares, _TRUST_VARIANCE)
         return Beliefs(
-            groups=np.concatenate([cold.groups, len(cold.weights) + np.arange(count + 1)]),
-            weights=np.concatenate([cold.weights, _NEARNESS * shares]),
-            sources=cold.sources,
-            slopes=np.concatenate([np.zeros(len(cold.groups) + count), [_TRUST]]),
-            slope_variances=np.array([_TASK_VARIANCE / count] * count + [_TRUST_VARIANCE]),
-            amplitude=_UNEXPLAINED,
+            groups=np.concatenate([own.groups, len(own.weights) + np.arange(2 * count)]),
+            weights=np.concatenate(
+                [own.weights * np.where(own.is_effect, _UNEXPLAINED, 1), nearness, slope_variances]
+            ),
+            is_effect=np.concatenate([own.is_effect, np.repeat([False, True], count)]),
+            sources=own.sources,
+            slopes=np.concatenate([own.slopes, np.zeros(2 * count - 1), [_TRUST]]),
+            amplitude=_UNEXPLAINED * own.amplitude,
         )
 
+    def _measured(self, points: Sequence[Point]) -> Floats:
+        """Merits, in a row for each task. NaN where it has no trial."""
+        return np.array([_looked_up(task.speeds, points) for task in self._tasks]) ** 2
 
-class _Task:
-    """A related task's score at any point: measured where it has a trial, and predicted elsewhere."""
+    def _merits(self, points: Sequence[Point], inputs: Floats) -> Floats:
+        """Measured or guessed, in a column for each task."""
+        merits = self._measured(points)
+        if len(gaps := np.flatnonzero(np.isnan(merits).any(0))):
+            shared = self._shared(inputs := inputs[gaps])
+            for at, own in enumerate(merits):
+                if (is_unknown := np.isnan(own[gaps])).any():
+                    guessed = shared + self._process.predict(*self._quirks(at), inputs)
+                    own[gaps[is_unknown]] = _below_winner(guessed[is_unknown])
+        return merits.T
 
-    def __init__(
-        self, times: dict[Point, float], encoder: Encoder, cold: Beliefs, rng: np.random.Generator
-    ) -> None:
-        self._points = list(times)
-        values = np.array(list(times.values()))
-        # Order separates the best few; speed says how far ahead they are.
-        self._scores = standard(scores_of(values) + standard(values.min() / values))
-        # A task with only a few trials was cut down to its winners, so unknown points count as worse.
-        self._scores += 1 / len(values)
-        self._measured = dict(zip(times, self._scores.tolist(), strict=True))
-        self._learned = telling(self._scores, _MOST_LEARNED, rng)
-        self._inputs = encoder([self._points[at] for at in self._learned])
-        self._cold = cold
-        self._process: Process | None = None
+    def _shared(self, inputs: Floats) -> Floats:
+        """The merits that all the tasks together suggest."""
+        known, merits = self._pooled
+        untried = min(float(merits.mean()), _UNTRIED_MERIT)
+        return untried + self._process.predict(known, merits - untried, inputs, _POOLED_NOISE)
 
-    def fastest(self, count: int) -> list[Point]:
-        return [self._points[at] for at in np.argsort(-self._scores, kind="stable")[:count]]
+    def _quirks(self, at: int) -> tuple[Floats, Floats]:
+        """The inputs of some trials of one task, and how much better they did than the tasks suggest."""
+        if at not in self._samples:
+            inputs, merits = self._sample(self._tasks[at].speeds)
+            self._samples[at] = inputs, merits - self._shared(inputs)
+        return self._samples[at]
 
-    def scores(self, points: Sequence[Point], inputs: Floats) -> Floats:
-        scores = np.array(list(map(self._measured.get, points, itertools.repeat(math.nan))))
-        if (unknown := np.isnan(scores)).any():
-            known = self._scores[self._learned]
-            if self._process is None:
-                self._process = Process(self._cold)
-                self._process.fit(self._inputs, known, _FIT_STEPS)
-            guesses = self._process.predict(self._inputs, known, inputs[unknown])
-            scores[unknown] = guesses.clip(max=0.98 * float(known.max()))  # No guess outranks the winner.
-        return scores
-
-
-def _times(prior: Prior, domain: Domain) -> dict[Point, float]:
-    """A task's trials at the closest points of today's space, which need not be valid.
-
-    Other parameters are ignored, and the fastest trial speaks for a point that has several.
-    """
-    configs = [config for config, _ in prior]
-    columns = domain.columns(configs)
-    moved = np.zeros(len(configs), bool)
-    for (name, parameter), column in zip(domain.parameters.items(), columns, strict=True):
-        if None in column:
-            foreign = [row for row, position in enumerate(column) if position is None]
-            closest = _closest(parameter, [configs[row][name] for row in foreign])
-            for row, position in zip(foreign, closest, strict=True):
-                column[row] = position
-            moved[foreign] = True
-    values = np.array([time_ms for _, time_ms in prior], float)
-    values[~(values > 0)] = math.inf
-    points: list[Any] = list(zip(*columns, strict=True))
-    times = dict(zip(points, values.tolist(), strict=False))
-    if len(times) < len(points):
-        # The last to be written stays: an exact trial rather than a moved one, and then the fastest.
-        times.update((points[row], float(values[row])) for row in np.lexsort((-values, ~moved)).tolist())
-    times.pop((ABSENT,) * len(columns), None)
-    return times
+    def _sample(self, speeds: dict[Point, float]) -> tuple[Floats, Floats]:
+        """The inputs and merits of the points that are worth learning from."""
+        points, values = list(speeds), np.fromiter(speeds.values(), float)
+        rows = telling(values, _MOST_LEARNED, self._rng)
+        return self._encoder([points[row] for row in rows]), values[rows] ** 2
 
 
-def _closest(parameter: Parameter, values: list[Any]) -> list[int]:
-    """The position of the size that is closest to each value. ABSENT for what is no size."""
-    sizes = sorted((size, at) for at, size in enumerate(map(number, parameter.values)) if size is not None)
-    borders = [(low + high) / 2 for (low, _), (high, _) in itertools.pairwise(sizes)]
-    return [
-        ABSENT if size is None or not sizes else sizes[bisect.bisect(borders, size)][1]
-        for size in map(number, values)
-    ]
+def _below_winner(merits: Floats) -> Floats:
+    excess = np.maximum(merits - (1 - _HEADROOM), 0)
+    squeezed: Floats = np.maximum(merits - excess, 0) + _HEADROOM * np.tanh(excess / _HEADROOM)
+    return squeezed
+
+
+def _pooled(tasks: Sequence[Task]) -> dict[Point, float]:
+    """The mean speed of each point, over the tasks that have tried it."""
+    points = list(dict.fromkeys(itertools.chain.from_iterable(task.speeds for task in tasks)))
+    means = np.nanmean([_looked_up(task.speeds, points) for task in tasks], axis=0)
+    return dict(zip(points, means.tolist(), strict=True))
+
+
+def _looked_up(speeds: dict[Point, float], points: Sequence[Point]) -> Floats:
+    return np.fromiter(map(speeds.get, points, itertools.repeat(math.nan)), float, len(points))
