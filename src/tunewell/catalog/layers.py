@@ -19,12 +19,11 @@ from tunewell.core.options import Options
 from tunewell.core.records import Build, Measurement, Problem, StoredDecision, digest
 from tunewell.store.codec import AnyRecord
 from tunewell.store.folder import FolderStore
-from tunewell.store.protocol import Database, Store
+from tunewell.store.protocol import Database, Listing, Store
 from tunewell.toolchain.binaries import Binary, Shelf
 
 if TYPE_CHECKING:
     from tunewell.catalog.bundle import Bundle
-    from tunewell.store.listing import Listing
 
 _ROOM_FOR_A_RECORD = 1024
 _LEAST_COMPILE_SECONDS = 10.0
@@ -78,8 +77,6 @@ class Layer:
         return listing
 
     def _listed(self, kernel: str, build: Build) -> Listing:
-        from tunewell.store.listing import Listing
-
         with contextlib.suppress(Error, OSError):  # Reading it in full will say what is wrong.
             database, *others = self._databases()
             if not others and (skimmed := database.skim(_stored_names(kernel), build)):

@@ -16,8 +16,8 @@ from tunewell.core.options import Options
 from tunewell.core.records import Build, Measurement, Problem, StoredDecision
 from tunewell.fleet.messages import News
 from tunewell.solvers.configs import Configs, Offer
-from tunewell.store.listing import Listing
 from tunewell.store.memory import MemoryStore
+from tunewell.store.protocol import Listing
 from tunewell.toolchain.binaries import Binary, BinaryCache
 
 _PLACE = Path("the client's store")

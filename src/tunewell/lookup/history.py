@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from tunewell.catalog.layers import Catalog, Layer
 from tunewell.check.harm import Harm
 from tunewell.core.call import Call
 from tunewell.core.device import label_names
+from tunewell.core.domain import Point
 from tunewell.core.records import (
     HARMFUL,
     Build,
@@ -16,6 +19,7 @@ from tunewell.core.records import (
     Measurement,
     StoredDecision,
     canonical,
+    digest,
     is_check,
     sizes_in,
 )
@@ -23,6 +27,9 @@ from tunewell.solvers.configs import Configs, Offer
 from tunewell.solvers.declaration import Declaration
 
 _T = TypeVar("_T")
+
+CONFIGS_NOTE = "configs"
+_MOST_NOTED_CONFIGS = 2048
 
 
 class History:
@@ -94,6 +101,23 @@ class History:
 
         return self._once("reported wrong", read)
 
+    def added(self, configs: Configs) -> list[Point]:
+        """The configs that a finished search lacked: one anywhere in the list, or any number at its end."""
+        build, space = self.declaration.build, self.declaration.space
+        decisions = self.decisions(self.catalog.store)
+        notes = [
+            each.note(CONFIGS_NOTE, str) for each in decisions if each.build == build and each.space != space
+        ]
+        marks = _marks(configs) if any(notes) else {}
+        whole = rest = _joined(marks.values())
+        for point, mark in marks.items():
+            if _note(len(marks) - 1, whole ^ mark) in notes:
+                return [point]
+        for count, mark in reversed(list(enumerate(marks.values()))):
+            if _note(count, rest := rest ^ mark) in notes:
+                return list(marks)[count:]
+        return []
+
     def is_bundle(self, layer: Layer) -> bool:
         return self._once(
             ("bundle", layer), lambda: layer is not self.catalog.store and layer.bundle is not None
@@ -118,3 +142,25 @@ class History:
         if name not in known:
             known[name] = read()
         return known[name]
+
+
+def configs_note(configs: Configs) -> str | None:
+    """How many configs there are, and the exclusive or of their digests. None if they are too many.
+
+    The space's own digest shows that a list has changed. This lets a later search work out what it gained.
+    """
+    marks = _marks(configs)
+    return _note(len(marks), _joined(marks.values())) if marks else None
+
+
+def _marks(configs: Configs) -> dict[Point, int]:
+    points = configs.domain.listing(_MOST_NOTED_CONFIGS) or ()
+    return {point: int(digest(canonical(configs.stored(point)))[:16], 16) for point in points}
+
+
+def _joined(marks: Iterable[int]) -> int:
+    return functools.reduce(operator.xor, marks, 0)
+
+
+def _note(count: int, joined: int) -> str:
+    return f"{count}:{joined:016x}"

@@ -8,11 +8,21 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tunewell.backends.protocol import Sensitivity
 from tunewell.catalog.layers import Catalog, Layer
 from tunewell.core.device import device_of_key
-from tunewell.core.records import Build, Prior, Problem, StoredDecision, canonical, is_valid_time, latest
+from tunewell.core.records import (
+    Build,
+    Config,
+    Prior,
+    Problem,
+    StoredDecision,
+    canonical,
+    is_valid_time,
+    latest,
+)
 from tunewell.solvers.configs import Configs
-from tunewell.store.listing import Listing, preferred_first
+from tunewell.store.protocol import Listing, preferred_first
 
 if TYPE_CHECKING:
     from tunewell.selector.nearest import Neighbours
@@ -129,6 +139,26 @@ class Neighbourhood:
             prior = [(each.config, each.time_ms) for each in trials if each.time_ms or each.status != "ok"]
             priors.append(prior or [(decision.config, decision.time_ms or 1.0)])
         return priors
+
+    def compiled(self, problem: Problem, sensitivity: Sensitivity) -> list[Config]:
+        """What those searches tried with the code that this problem gets, so that a cache should hold it."""
+
+        def code_of(problem: Problem) -> Problem:
+            # Text names a dtype or a layout, which gets code of its own.
+            return {
+                name: value
+                for name, value in problem.items()
+                if sensitivity.reads_problem or name in sensitivity.specialised or isinstance(value, str)
+            }
+
+        wanted = self._device, self._build, code_of(problem)
+        return [
+            each.config
+            for layer, decision in self.related(problem)
+            if (decision.device, decision.build, code_of(decision.problem)) == wanted
+            for each in layer.measurements(self._kernel, decision.device, decision.problem)
+            if each.build == self._build
+        ]
 
 
 def _peaks_in_home(

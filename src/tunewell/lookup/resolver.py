@@ -35,12 +35,15 @@ class Plan(NamedTuple):
     earlier: Sequence[Measurement]  # Trials of this problem and build that need not be made again.
     suggested: Sequence[Config]  # The guesses of the lower rungs, which are tried first.
     priors: Callable[[], Sequence[Prior]]  # What searches of related problems measured.
+    compiled: Callable[[], Sequence[Config]] = list  # The configs whose binaries those searches have left.
+    added: Sequence[Point] = ()  # What the space has gained since a search of this problem finished.
 
 
 def plan_for(configs: Configs, history: History, afresh: bool = False) -> Plan:
     from tunewell.lookup.neighbours import Neighbourhood
 
     catalog, build = history.catalog, configs.declaration.build
+    sensitivity = configs.declaration.sensitivity
     configs.default  # noqa: B018 - an empty space is reported before any work
     suggested = []
     for rung in *rungs.GUESSING, rungs.predicted_elsewhere:
@@ -50,7 +53,12 @@ def plan_for(configs: Configs, history: History, afresh: bool = False) -> Plan:
         suggested += [offer.config for offer, _ in itertools.islice(offers, _SUGGESTED.get(rung, 1))]
     earlier = [] if afresh else [each for each in history.trials(catalog.store) if each.build == build]
     return Plan(
-        afresh, earlier, suggested, lambda: Neighbourhood.around(configs, catalog).priors(history.problem)
+        afresh,
+        earlier,
+        suggested,
+        lambda: Neighbourhood.around(configs, catalog).priors(history.problem),
+        lambda: Neighbourhood.around(configs, catalog).compiled(history.problem, sensitivity),
+        history.added(configs) if earlier else (),
     )
 
 

@@ -6,13 +6,33 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from tunewell.core.records import Build, Measurement, Problem, StoredDecision
 from tunewell.store.codec import AnyRecord, Keep, Record
 
-if TYPE_CHECKING:
-    from tunewell.store.listing import Listing
+
+def preferred_first(decisions: Iterable[StoredDecision], build: Build) -> list[StoredDecision]:
+    """Those of `build`, and then the newest."""
+    return sorted(decisions, key=lambda each: (each.build == build, each.taken), reverse=True)
+
+
+class Listing(NamedTuple):
+    """What the search for the nearest decision needs of one kernel: by device, the preferred first."""
+
+    problems: dict[str, list[Problem]]
+    decisions: dict[str, list[StoredDecision]] | None  # One for each problem. None if they were not read.
+    noted: list[StoredDecision]  # Between them, these hold all notes of rejected configs and of peaks.
+
+    @classmethod
+    def of(cls, decisions: Iterable[StoredDecision], build: Build) -> Listing:
+        ordered = preferred_first(decisions, build)
+        by_device: dict[str, list[StoredDecision]] = {}
+        for each in ordered:
+            by_device.setdefault(each.device, []).append(each)
+        problems = {device: [each.problem for each in own] for device, own in by_device.items()}
+        noted = [each for each in ordered if "rejected" in each.notes or "peaks" in each.notes]
+        return cls(problems, by_device, noted)
 
 
 class Database(ABC):

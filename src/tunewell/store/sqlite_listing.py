@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from tunewell.core.device import current_key
 from tunewell.core.records import Build, Problem, StoredDecision
 from tunewell.store.codec import Invalid, text_of
-from tunewell.store.listing import Listing
+from tunewell.store.protocol import Listing
 
 _ROWS = """
 SELECT device, json, source, json_extract(notes, '$.rejected', '$.peaks')

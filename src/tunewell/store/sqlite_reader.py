@@ -9,13 +9,13 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tunewell.core.errors import FormatError
 from tunewell.core.records import Build, Measurement, Problem
 from tunewell.store.codec import AnyRecord
 from tunewell.store.guard import file_guard
-from tunewell.store.protocol import Database
+from tunewell.store.protocol import Database, Listing
 from tunewell.store.sqlite_cursor import Cursor
 from tunewell.store.sqlite_file import (
     companions,
@@ -27,9 +27,6 @@ from tunewell.store.sqlite_file import (
 )
 from tunewell.store.sqlite_tables import problem_digest
 from tunewell.store.whole_file import signature_of
-
-if TYPE_CHECKING:
-    from tunewell.store.listing import Listing
 
 Result = TypeVar("Result")
 

@@ -14,12 +14,13 @@ from tunewell.core.domain import SOLVER, Point
 from tunewell.core.records import Config, Measurement, StoredDecision, canonical, latest, sizes_in, timestamp
 from tunewell.core.state import counted, tally
 from tunewell.core.version import __version__
+from tunewell.lookup.history import CONFIGS_NOTE, configs_note
 from tunewell.lookup.resolver import Plan
 from tunewell.measure.race import Race, spread_of
 from tunewell.measure.runner import Timing
 from tunewell.solvers.configs import Configs
 from tunewell.solvers.declaration import as_stored
-from tunewell.strategy.choose import Exhaustive, strategy_for
+from tunewell.strategy.choose import SMALL_SPACE, Exhaustive, strategy_for
 from tunewell.tuning import messages
 from tunewell.tuning.limit import Limit
 from tunewell.tuning.trials import Trials, timed_sizes
@@ -49,10 +50,20 @@ class Job:
         # The default comes early, since it is the baseline and the measure of the gain.
         first = [*suggested[:1], *configs.defaults, *suggested[1:]]
         self._strategy = strategy_for(
-            configs.domain, budget=options.budget, seed=options.seed, priors=plan.priors, first=first
+            configs.domain,
+            budget=options.budget,
+            seed=options.seed,
+            priors=plan.priors,
+            first=first,
+            compiled=plan.compiled if trials.has_builds else list,
         )
         self.tell(plan.earlier)
         self._has_resumed = bool(trials.results)
+        if self._has_resumed and not self.is_exhaustive and 0 < len(plan.added) <= SMALL_SPACE:
+            untried = [
+                each for each in dict.fromkeys([*first[:1], *plan.added]) if each not in trials.results
+            ]
+            self._strategy = Exhaustive(untried, "tried the configs that were added")
 
     def run(self) -> Outcome:
         """The whole search, here and now."""
@@ -216,6 +227,7 @@ class Job:
             "compiled": declaration.compiled,
             "default": default and default.time_ms and {"config": default.config, "time_ms": default.time_ms},
             "rejected": rejected[:_MOST_REJECTED],
+            CONFIGS_NOTE: configs_note(configs),
             "reproducible": configs.is_reproducible and self._cost_of_same_bits(winner),
         }
         notes = {
