@@ -5,6 +5,7 @@ is compared. A launch takes the time that a simple model gives it, and whoever w
 """
 
 import functools
+import logging
 import math
 import os
 import statistics
@@ -88,6 +89,7 @@ def compare(driver, caches):
 def in_the_background(driver, caches):
     """With a kernel of 1 ms, whose caller waits for each launch."""
     os.environ["TRITON_CACHE_DIR"] = os.path.join(caches, "background")
+    logging.getLogger("tunewell").disabled = True  # It would report the miss.
     driver.cost = lambda named: milliseconds(named | {"n": 4096})
     kernel = autotune(CONFIGS, ["n"], check=False, mode="background")(triton.jit(matmul))
     tile, seconds, searches = torch.zeros(16, 16, dtype=torch.float16), [], tw.stats()["searches"]

@@ -19,16 +19,19 @@ _IDLE_SECONDS, _WAKING_SECONDS = 0.25, 0.025
 
 
 class EventTimer:
-    def __init__(self, gpu: Accelerator) -> None:
+    """One that `is_hurried` serves a running program, and takes the GPU's clock as that has left it."""
+
+    def __init__(self, gpu: Accelerator, is_hurried: bool) -> None:
         size = max(_FLUSHED_BYTES, 2 * getattr(gpu.properties, "L2_cache_size", 0))
         self._flushed = torch.empty(
             min(size, gpu.device.memory // 32) // 4, dtype=torch.int32, device=gpu.place
         )
-        self._gpu, self._timed_at = gpu, -math.inf
+        self._gpu, self._is_hurried, self._timed_at = gpu, is_hurried, -math.inf
 
     def nanoseconds(self, trials: Iterator[Callable[[], Any]], calls: int, warm_ups: int) -> float:
         """The median time of one of the trials."""
-        if (now := time.monotonic()) - self._timed_at > _IDLE_SECONDS:  # Its clock has dropped meanwhile.
+        has_slowed = (now := time.monotonic()) - self._timed_at > _IDLE_SECONDS  # An idle GPU's clock drops.
+        if has_slowed and not self._is_hurried:
             while time.monotonic() - now < _WAKING_SECONDS:
                 self._flushed.zero_()
                 self._gpu.synchronize()

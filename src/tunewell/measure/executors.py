@@ -85,9 +85,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 class InCaller:
     """Runs Python functions and Triton kernels in this process. `run` and `time` raise `Failed`."""
 
-    def __init__(self, sandbox: Sandbox, launching: Launching, watchdog: Watchdog, crashes: CrashLog) -> None:
+    def __init__(
+        self, sandbox: Sandbox, launching: Launching, watchdog: Watchdog, crashes: CrashLog, is_hurried: bool
+    ) -> None:
         self._sandbox, self._launching, self._watchdog, self._crashes = sandbox, launching, watchdog, crashes
-        self._gpu = launching.accelerator
+        self._gpu, self._is_hurried = launching.accelerator, is_hurried
         self._events: EventTimer | None = None
         self._wait = self._gpu.synchronize if self._gpu else sandbox.memory.wait
         self._wait()  # An error of the caller's own earlier work must not count against a candidate.
@@ -115,7 +117,7 @@ class InCaller:
             if self._gpu:
                 from tunewell.measure.event_timer import EventTimer  # It imports PyTorch.
 
-                self._events = self._events or EventTimer(self._gpu)
+                self._events = self._events or EventTimer(self._gpu, self._is_hurried)
                 return self._events.nanoseconds(self._trials(candidate), calls, warm_ups)
             deadline, times = time.monotonic() + _SAMPLE_SECONDS, []
             for trial in itertools.islice(self._trials(candidate), warm_ups + calls):

@@ -237,7 +237,9 @@ class Runner(contextlib.ExitStack):
     def _in_caller(self) -> InCaller:
         self._keep_numpys_generator()
         crashes = self.enter_context(CrashLog(self._crashes))
-        executor = InCaller(self.sandbox, self._launching or Launching(None), self._watchdog, crashes)
+        executor = InCaller(
+            self.sandbox, self._launching or Launching(None), self._watchdog, crashes, self._is_hurried
+        )
         return self.enter_context(contextlib.closing(executor))
 
     @lazy
