@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -5,7 +6,7 @@ import time
 
 import pytest
 from fake_clock import spend
-from projects import finish, ones, pacer
+from projects import finish, ones, pacer, saxpy
 
 import tunewell as tw
 from tunewell.backends import python
@@ -422,3 +423,23 @@ def test_a_served_call_that_nothing_can_be_built_for_is_a_miss_too(caplog):
     with pytest.raises(tw.Error, match="no-such-cc"):
         kernel(1)
     assert '"kernel": "absent"' in caplog.text
+
+
+def test_a_server_leaves_the_garbage_collector_nothing_for_each_new_size(caplog):
+    """Full collections would otherwise come every few thousand calls, and hold one up for tens of ms."""
+    caplog.set_level(logging.ERROR, "tunewell")
+    kernel, x = saxpy(), ones(9000)
+
+    def objects_after(sizes):
+        for n in sizes:
+            kernel(n, 0.0, x[:n], x[:n].copy())
+        garbage = gc.collect()
+        return len(gc.get_objects()), garbage
+
+    gc.disable()
+    try:
+        with tw.options(mode="serve"):
+            (before, _), (after, garbage) = (objects_after(range(n, n + 400)) for n in (5000, 6000))
+    finally:
+        gc.enable()
+    assert after - before < 200 and garbage < 200

@@ -61,13 +61,11 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
 
     def note_fields(name: str, value: Any) -> None:
         """Of a struct that a compiled kernel takes, or of a complex number."""
-        if isinstance(value, tuple | list | np.ndarray):
-            for position, each in enumerate(value.tolist() if isinstance(value, np.ndarray) else value):
-                note_fields(f"{name}[{position}]" if isinstance(value, tuple) else name, each)
-        elif isinstance(value, int):
-            note_size(name, value)
-        elif (trait := [name, real_kind(value)]) not in traits:
-            traits.append(trait)
+        for field, number in _fields_in(name, value):
+            if isinstance(number, int):
+                note_size(field, number)
+            elif (trait := [field, real_kind(number)]) not in traits:
+                traits.append(trait)
 
     for name, value in call.named.items():
         if array := call.arrays.get(name):
@@ -99,6 +97,15 @@ def situation_of(call: Call, problem: Problem, sensitivity: Sensitivity) -> Situ
     for axis, extent in enumerate(call.grid):
         note_size(f"(grid)[{axis}]", extent)
     return Situation([*traits, problem.get(AUTOCAST)], sizes)
+
+
+def _fields_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """As a closure that calls itself, this would leave garbage for the collector after every call."""
+    if isinstance(value, tuple | list | np.ndarray):
+        for position, each in enumerate(value.tolist() if isinstance(value, np.ndarray) else value):
+            yield from _fields_in(f"{name}[{position}]" if isinstance(value, tuple) else name, each)
+    else:
+        yield name, value
 
 
 def alignments_of(addresses: Mapping[str, int], widest: int) -> Sizes:

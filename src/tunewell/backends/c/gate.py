@@ -20,6 +20,7 @@ from tunewell.backends.native.prototype import Argument
 from tunewell.backends.protocol import (
     MOST_ENTRIES,
     OnMiss,
+    Variant,
     Watch,
     fields_kind,
     real_kind,
@@ -51,6 +52,8 @@ class CGate:
         self._table: dict[bytes, bytes] = {}
         self._recents = ctypes.create_string_buffer(_RECENT_BYTES)
         self._answers: dict[bytes, _Answer] = {}  # By the first part of a key.
+        # Keys share these, since an object for each size would keep the garbage collector busy.
+        self._by_variant: dict[Variant, _Answer] = {}
         arguments = binder.prototype.arguments
         self._arrays = [each.name for each in arguments if each.is_array]
         self._entry = struct.Struct(f"P{1 + len(self._arrays)}q")
@@ -76,9 +79,9 @@ class CGate:
         entry: Entry = variant.entry
         if len(self._answers) >= MOST_ENTRIES:
             self._answers.clear()
-        answer = self._answers[_first_part(key)] = _Answer(
-            entry.address, RESULTS.index(variant.result), variant.shapes
-        )
+            self._by_variant.clear()
+        answer = _Answer(entry.address, RESULTS.index(variant.result), variant.shapes)
+        answer = self._answers[_first_part(key)] = self._by_variant.setdefault(variant, answer)
         self._enter(key, answer, call.named)
 
     def _enter(self, key: bytes, answer: _Answer, named: dict[str, Any]) -> None:
