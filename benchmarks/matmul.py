@@ -55,8 +55,8 @@ SHAPES = {
 SETTLING_SECONDS = 0.15  # Each side's idle threads spin for a while, and would slow the other down.
 
 
-def seconds_per_call(function, a, b, calls):
-    time.sleep(SETTLING_SECONDS)
+def seconds_per_call(function, a, b, calls, pause):
+    time.sleep(pause)
     samples = []
     while len(samples) < 2 or (len(samples) < 6 and calls * sum(samples) < 0.5):
         start = time.perf_counter()
@@ -78,8 +78,11 @@ def compare(m, n, k, transposed):
     first = time.perf_counter() - start
     np.testing.assert_allclose(product, a @ b, atol=1e-4 * k**0.5)
     calls = max(1, min(2000, 2 * 10**8 // (max(m, 8) * n * k)))
-    rounds = [[seconds_per_call(each, a, b, calls) for each in (ops.matmul, np.matmul)] for _ in range(3)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    # Neither side starts threads for a small product, so short turns can cancel the machine's drift.
+    turns, pause = (31, 0) if m * n * k <= 2**18 else (7 if m * n * k < 2**30 else 3, SETTLING_SECONDS)
+    sides = ops.matmul, np.matmul
+    rounds = [[seconds_per_call(each, a, b, calls, pause) for each in sides] for _ in range(turns)]
+    ours, theirs = sorted(rounds, key=lambda each: each[1] / each[0])[turns // 2]
     flops = 2e-9 * m * n * k
     report(
         f"  {m} x {n} x {k}" + "".join(f", {name} transposed" for name in transposed),
@@ -91,7 +94,7 @@ def compare(m, n, k, transposed):
 
 def shapes(listed):
     ratios, firsts = zip(*(compare(*each) for each in listed), strict=True)
-    core = threadpoolctl.threadpool_info()[0].get("architecture", "")
+    core = threadpoolctl.ThreadpoolController().select(user_api="blas").info()[0].get("architecture", "")
     report("matmul / OpenBLAS, the least", min(ratios), at_least=0.95, detail=f"its {core} kernel")
     report("matmul / OpenBLAS, the geometric mean", statistics.geometric_mean(ratios), at_least=1.2)
     report("matmul: seconds of the slowest first call", max(firsts), at_most=30)

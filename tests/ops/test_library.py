@@ -108,6 +108,8 @@ def test_compiled_code_may_still_pass_numpy_arrays(calls):
 
     x, w = np.ones((1, 2, 1, 2, 3), np.float32), np.ones((2, 2, 1, 1, 1), np.float32)
     np.testing.assert_array_equal(torch.compile(both, backend="eager")(x, w), np.full((6, 2), 4))
+    large = np.ones((96, 96), np.float32)
+    np.testing.assert_array_equal(torch.compile(ops.matmul, backend="eager")(large, large), 96 * large)
 
 
 def test_a_bias_that_does_not_fit_is_a_clear_error():

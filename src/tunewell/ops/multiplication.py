@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+import tunewell as tw
 from tunewell.ops.compiling import is_compiled
-from tunewell.ops.gemm import any_product, kernel
+from tunewell.ops.gemm import any_product, kernel, threads_for
 
 _FLOAT32 = np.dtype(np.float32)
 _ARRAY, _empty, _multiply = np.ndarray, np.empty, kernel.matmul
@@ -19,16 +20,20 @@ def matmul(a: Any, b: Any) -> Any:
 
     The first call on a shape tunes. A transposed view is read in place; other strided views are copied.
     """
-    # A small product takes less time than the general way's calls and look-ups, so the usual one has none.
-    if type(a) is _ARRAY is type(b) and a.dtype is _FLOAT32 is b.dtype and a.ndim == 2 == b.ndim:
-        m, k = a.shape
-        steps, n = b.shape
-        if k == steps and 0 < m * n * k < _SMALL and a.flags.carray:
-            right = b if b.flags.carray else b.T
-            if right is b or right.flags.carray:
+    # A small product takes less time than the general way's calls and look-ups, so this way has none.
+    if type(a) is _ARRAY is type(b):
+        try:
+            (m, k), (steps, n) = a.shape, b.shape
+            left = a if a.flags.c_contiguous else a.T
+            right = b if b.flags.c_contiguous else b.T
+            is_dense = (left is a or a.flags.f_contiguous) and (right is b or b.flags.f_contiguous)
+            if is_dense and k == steps and (size := m * n * k):
+                threads = 1 if size < _SMALL else threads_for(m, n, k)
                 c = _empty((m, n), _FLOAT32)
-                if not _multiply(m, n, k, False, right is not b, 1, a, right, c):
+                if not _multiply(m, n, k, left is not a, right is not b, threads, left, right, c):
                     return c
+        except (ValueError, tw.ArgumentError):
+            pass  # It has another rank, dtype or alignment. The general way mends that, or words the error.
     if is_compiled(a, b):
         from tunewell.ops import library
 

@@ -36,10 +36,14 @@ def any_product(a: Any, b: Any) -> Any:
     if not (m and n and k):
         c[...] = 0
         return c
-    threads = thread_count() if repays_threads(m, n, k) else 1  # Small products share a decision.
-    if kernel.matmul(m, n, k, transposed_a, transposed_b, threads, left, right, c):
+    if kernel.matmul(m, n, k, transposed_a, transposed_b, threads_for(m, n, k), left, right, c):
         raise MemoryError("matmul found no memory for its buffers.")
     return c
+
+
+def threads_for(m: int, n: int, k: int) -> int:
+    """Small products share one decision, whatever the number of threads."""
+    return thread_count() if repays_threads(m, n, k) else 1
 
 
 def _stored(name: str, given: Any) -> tuple[Any, bool]:

@@ -80,9 +80,12 @@ INLINE void fetch_piece(long panel, long rows, long steps, const float *x) {
 
 INLINE void multiply_tile(int rows, int columns, long steps, const float *x, const float *y, float *z, int add) {
     const long x_row = PACKS_X ? STRIP_ROW : X_ROW, x_step = PACKS_X ? STRIP_STEP : X_STEP;
-    const int vectors = CEIL(columns, LANES), whole = Z_COLUMN == 1 ? columns / LANES : 0;
+    const int vectors = CEIL(columns, LANES);
     // In place, a last vector that would overhang y is moved back, and its first lanes are dropped.
     const int back = PACKS_Y ? 0 : vectors * LANES - columns;
+    // Where those lanes are in this tile and are never added to, storing them again does no harm.
+    const int stores_back = back && K == STEPS && columns > LANES;
+    const int whole = Z_COLUMN != 1 ? 0 : stores_back ? vectors : columns / LANES;
 
     vector sums[ROWS][ACROSS];
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -111,7 +114,7 @@ INLINE void multiply_tile(int rows, int columns, long steps, const float *x, con
             *(vector *)(aside[i] + LANES + v * LANES - (v == vectors - 1 ? back : 0)) = sums[i][v];
         }
         UNROLLED for (int v = 0; v < whole; v++) {
-            vector *to = (vector *)(z + i * Z_ROW) + v;
+            vector *to = (vector *)(z + i * Z_ROW + MIN(v * LANES, columns - LANES));
             if (add) *to += sums[i][v];
             else *to = sums[i][v];
         }

@@ -24,7 +24,7 @@ class _View(NamedTuple):
 
 def _work(m: int, n: int, k: int) -> int:
     """In multiply-adds. Reading a float takes about as long as four."""
-    return max(m, 4) * max(n, 4) * k
+    return (m if m > 4 else 4) * (n if n > 4 else 4) * k  # `max` would take as long as a small product.
 
 
 def repays_threads(m: int, n: int, k: int) -> bool:
