@@ -46,6 +46,7 @@ INLINE void compute_tile(long like, const Tile *tile) {
         long channel = channel_of(slab);
         vector sums[TILE], bias = *(const vector *)(tile->bias + channel);
         UNROLLED for (int t = 0; t < TILE; t++) sums[t] = bias;
+        UNROLLED for (long t = TILE; t < 2 * TILE; t++) __builtin_prefetch(tile->target + t * GROUPS + channel, 1);
         ROLLED for (long d = 0; d < tile->planes; d++) {
             ROLLED for (long h = 0; h < tile->rows; h++) {
                 const float *row = tile->source + (d * L_D * SOURCE_H + h * L_H) * SOURCE_W * GROUPS + channel;

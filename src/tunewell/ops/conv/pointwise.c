@@ -2,6 +2,8 @@
 //
 // No size is compiled in, so one binary serves every layer. The vectors lie along the target's last axis.
 
+enum { FETCHES_NEXT = 0 };
+
 #include "product.h"
 #include "strided.h"
 

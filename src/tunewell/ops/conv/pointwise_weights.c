@@ -5,10 +5,18 @@
 // Tuning parameter, besides those of product.h:
 //   SWAP  whether the vectors lie along the output's channels, and not the input's
 
+enum { FETCHES_NEXT = 1 };
+
 #include "product.h"
 #include "strided.h"
 
 enum { MOST_STEPS = 128, LEAST_PART = 1024, MOST_PARTS = 128, MOST_SUMS = 1 << 22 };
+
+// The positions after these, if they lie together, as they do in channels-last memory.
+INLINE Span following(const float *at, long position_step, long positions) {
+    size_t bytes = position_step > 1 ? sizeof(float) * position_step * positions : 0;
+    return (Span){(size_t)at + bytes, (size_t)at + 2 * bytes};
+}
 
 // Adds the terms of some positions, for some rows of tiles. The sums go to and fro between `sums` and `spare`,
 // and end in `sums`.
@@ -22,6 +30,8 @@ OUTLINE void sum_part(Product whole, long volume, Range positions, Range tiles, 
         product.steps = EVEN(MIN(end - at, volume - position), MOST_STEPS);
         product.a.at = whole.a.at + sample * volume * whole.rows + position * whole.a.column_step;
         product.b.at = whole.b.at + sample * volume * whole.columns + position * whole.b.row_step;
+        product.next[0] = following(product.a.at, whole.a.column_step, product.steps);
+        product.next[1] = following(product.b.at, whole.b.row_step, product.steps);
         product.z = product.z == sums ? spare : sums;
         multiply(&product, tiles, (Range){0, panel_count(whole.columns)}, band);
         product.start = (Matrix){product.z, whole.columns, 1};

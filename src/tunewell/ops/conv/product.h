@@ -6,6 +6,8 @@
 // Tuning parameters:
 //   VECTORS  the most vectors in a panel, 3 or 4. It is one fewer on a CPU with 16 registers
 //   CACHE    the KiB for a band
+//
+// The kernel says whether it computes a chain of products, whose operands are worth fetching early (FETCHES_NEXT).
 
 #include "lanes.h"
 #include "team.h"
@@ -21,10 +23,15 @@ typedef struct {
 } Matrix;
 
 typedef struct {
+    size_t start, end;  // Addresses, since it may reach past an array.
+} Span;
+
+typedef struct {
     long rows, columns, steps;
     Matrix a, b, start;
     float *z;
     long z_step;
+    Span next[2];  // What the next product will read. Each step of a tile fetches a line of it.
 } Product;
 
 INLINE Matrix transposed(Matrix matrix) { return (Matrix){matrix.at, matrix.column_step, matrix.row_step}; }
@@ -67,6 +74,15 @@ OUTLINE void pack_band(const Product *product, long first, long end, long across
     }
 }
 
+// With few steps, a tile would wait for the lines that it stores to. The tiles move along z's longer side.
+INLINE void fetch_later_tile(int vectors, const Product *product, long row, const long *columns) {
+    long later = product->rows > product->columns ? 2 * TILE_ROWS * product->z_step : ACROSS * LANES;
+    const float *to = product->z + row * product->z_step + later;
+    UNROLLED for (int i = 0; i < TILE_ROWS; i++, to += product->z_step) {
+        UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(to + columns[v], 1);
+    }
+}
+
 // The tile whose corner is at `row` and at the vector `first`. Inlined, so that the sums are registers.
 INLINE void multiply_tile(int vectors, const Product *product, long row, long first, long across,
                           const vector *panel) {
@@ -86,10 +102,13 @@ INLINE void multiply_tile(int vectors, const Product *product, long row, long fi
             starts += i < last ? start.row_step : 0;
         }
     }
+    if (!FETCHES_NEXT) fetch_later_tile(vectors, product, row, columns);
     long places[TILE_ROWS];
     UNROLLED for (int i = 0; i < TILE_ROWS; i++) places[i] = MIN(i, last) * a.row_step;
     const float *from = a.at + row * a.row_step;
-    ROLLED for (long k = product->steps; k > 0; k--, from += a.column_step, panel += across) {
+    size_t line = product->next[0].start;
+    ROLLED for (long k = product->steps; k > 0; k--, from += a.column_step, panel += across, line += 64) {
+        if (FETCHES_NEXT) __builtin_prefetch((const void *)line, 0, 2);
         vector factors[ACROSS];
         UNROLLED for (int v = 0; v < vectors; v++) factors[v] = load_once((const float *)(panel + v));
         UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
@@ -133,7 +152,7 @@ OUTLINE void multiply_narrow_tile(const Product *product, long row, const vector
 
 // Computes the part of z that some rows of tiles have in some panels. `start` must not be z, or a vector that
 // moves back would add its terms twice.
-OUTLINE void multiply(const Product *product, Range tiles, Range panels, vector *band) {
+OUTLINE void multiply(Product *product, Range tiles, Range panels, vector *band) {
     long across = panel_vectors(product->columns), vectors = CEIL(product->columns, LANES);
     long each = band_panels(product->steps, product->columns) * across;
     long stop = MIN((panels.first + panels.count) * across, vectors);
@@ -145,6 +164,9 @@ OUTLINE void multiply(const Product *product, Range tiles, Range panels, vector 
                 const vector *panel = band + (v - first) * product->steps;
                 if (product->columns < LANES) multiply_narrow_tile(product, tile * TILE_ROWS, panel);
                 else multiply_any_tile(product, tile * TILE_ROWS, v, MIN(across, end - v), across, panel);
+                Span *next = product->next;
+                if (FETCHES_NEXT && next->start < next->end && (next->start += 64 * product->steps) >= next->end)
+                    next[0] = next[1], next[1].end = 0;
             }
         }
     }
