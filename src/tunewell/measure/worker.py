@@ -92,6 +92,9 @@ class _Jobs:
 
 def serve(channel: Channel) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Until glibc has freed a large block, it returns smaller ones to the system, and a kernel with scratch
+    # memory would be timed with page faults that it does not have in a real program.
+    bytes(16 << 20)
     jobs = _Jobs()
     while True:
         (verb, *arguments), files = channel.receive()
