@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from projects import wait_until
 from torch import nn
 from torch.ao.quantization import fuse_modules, fuse_modules_qat
 from torch.nn.utils import parametrize
@@ -40,6 +41,23 @@ def test_it_trains_on_with_the_same_state_hooks_and_optimizer(calls):
     assert type(model[0]) is type(model[3][0]) is Conv3d
     assert (calls.count("forward"), len(hooked)) == (4, 3)
     assert_close(model.state_dict(), stock.state_dict())
+
+
+def test_it_trains_while_it_is_tuned_in_the_background(spent):
+    stock, model = network()[3], convert(network()[3])
+    x = torch.randn(2, 6, 3, 5, 6, requires_grad=True)
+
+    def step(module):
+        y = module(x)
+        return y, torch.autograd.grad(y.square().sum(), (x, *module.parameters()))
+
+    searches = tw.stats()["searches"]
+    with tw.options(mode="background"):
+        assert_close(step(model), step(stock))
+        assert spent("searches") == 0
+        wait_until(lambda: assert_close(step(model), step(stock)) or tw.stats()["searches"] == searches + 3)
+    with tw.options(mode="strict"):
+        assert_close(step(model), step(stock))
 
 
 def test_it_is_pickled_copied_and_converted_again(calls):
