@@ -150,7 +150,7 @@ def first_result():
     report(
         "new process to first result / import numpy",
         times["ours"] / times["numpy"],
-        at_most=1.75,
+        at_most=1.3,
         detail=detail,
     )
 

@@ -59,7 +59,7 @@ def test_a_warning_is_one_line_and_a_quote_is_marked(capsys):
 
 @pytest.mark.parametrize("text", ["a\\", "a\\ ", "a??/", "a /* b", "a /*/", "a // b\\", '"/*"'])
 def test_a_value_in_a_header_leaves_the_next_line_alone(text):
-    source = header("k\\", "d\\", [Winner({"n": text}, Recipe([f"A={text}", "B=2"], (), [text]))])
+    source = header("k\\", "d\\", [Winner({"n": text}, Recipe([f"A={text}", "B=2"], (), [text], False))])
     source += "#if B != 2\n#error swallowed\n#endif\nA end\n"
     done = subprocess.run(
         ["cc", "-std=c11", "-E", "-P", "-xc", "-"], input=source, text=True, capture_output=True

@@ -54,5 +54,5 @@ def test_no_module_can_be_imported_from_a_shared_folder():
 
 def test_without_cryptography_no_cluster_starts(monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography", None)
-    with pytest.raises(Error, match=r"cryptography.*tunewell\[cluster\]"), started(1):
+    with pytest.raises(Error, match=r"pip install.*cryptography"), started(1):
         pass

@@ -78,9 +78,9 @@ def test_each_local_worker_is_shown_one_gpu(project, monkeypatch):
     assert gpus.gpu_shares(2) == [{"CUDA_VISIBLE_DEVICES": "5"}, {"CUDA_VISIBLE_DEVICES": "2"}]
 
 
-def test_without_dask_the_error_names_the_extra(monkeypatch):
+def test_without_dask_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(tw.Error, match=r"tunewell\[cluster\]"), cluster.started(1):
+    with pytest.raises(tw.Error, match=r"pip install.*dask"), cluster.started(1):
         pass
 
 
