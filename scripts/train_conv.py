@@ -1,6 +1,6 @@
 """Makes the convolutions' shipped selectors and database, on the kind of CPU that they are to serve.
 
-    python scripts/train_conv.py tune WORK     tunes about two hundred shapes; it resumes where it stopped
+    python scripts/train_conv.py tune WORK     tunes about five hundred shapes; it resumes where it stopped
     python scripts/train_conv.py ship WORK     trains on them, and rewrites src/tunewell/ops/conv/shipped
     python scripts/train_conv.py score WORK    times served configs against fully tuned ones, on other shapes
 
@@ -181,12 +181,12 @@ if __name__ == "__main__":
     )
     parser.add_argument("step", choices=["tune", "ship", "score"])
     parser.add_argument("work", type=Path)
-    parser.add_argument("--shapes", type=int, help="for each direction: 72 to tune, and 12 to score")
+    parser.add_argument("--shapes", type=int, help="for each direction: 160 to tune, and 12 to score")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no shape after this long")
     options = parser.parse_args()
     if "OMP_PROC_BIND" in os.environ or "OMP_PLACES" in os.environ:
         parser.error("Unset OMP_PROC_BIND and OMP_PLACES. They would pin every trial's threads to one core.")
-    options.shapes = options.shapes or (12 if options.step == "score" else 72)
+    options.shapes = options.shapes or (12 if options.step == "score" else 160)
     options.work.mkdir(parents=True, exist_ok=True)
     logging.getLogger("tunewell").setLevel(logging.ERROR)  # The misses are meant.
     tw.configure(home=options.work / "home")

@@ -156,7 +156,8 @@ def _work(direction: Direction, named: Mapping[str, Any]) -> tuple[float, int]:
 
 
 def _with_shipped(direction: Direction) -> tw.Op:
-    return declare(direction, databases=[SHIPPED / "decisions.json"])
+    selector = SHIPPED / f"{direction.name}.safetensors"
+    return declare(direction, databases=[SHIPPED / "decisions.json"], selectors=[selector])
 
 
 forward = _with_shipped(FORWARD)
