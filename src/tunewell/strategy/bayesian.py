@@ -140,9 +140,9 @@ class Bayesian:
                 self._posterior = None
 
     def _promising(self, count: int) -> list[Point]:
-        posterior = self._posterior
-        if posterior is None or len(self._seen) >= self._next_renewal or not self._free.any():
-            posterior = self._posterior = self._rebuilt()
+        if len(self._seen) >= self._next_renewal or not self._free.any():
+            self._posterior = None  # It is large, so it goes before the next is made.
+        posterior = self._posterior = self._posterior or self._rebuilt()
         if not self._free.any():
             self.stopped = "found no other config that meets the constraints"
             if self._candidates.complete:

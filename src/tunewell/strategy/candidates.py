@@ -23,7 +23,6 @@ class Candidates:
     rows: dict[Point, int]
     inputs: Floats
     _base: dict[Point, int]
-    _base_inputs: Floats
 
     def __init__(
         self,
@@ -54,12 +53,12 @@ class Candidates:
         if extra or len(self.points) > len(self._base):
             self.points = [*self._base, *extra]
             self.rows = self._base | {point: row for row, point in enumerate(extra, len(self._base))}
-            self.inputs = np.concatenate([self._base_inputs, self._encode(extra)])
+            self.inputs = np.concatenate([self.inputs[: len(self._base)], self._encode(extra)])
 
     def _settle(self, points: list[Point]) -> None:
         self.points = list(dict.fromkeys(points))
         self.rows = self._base = {point: row for row, point in enumerate(self.points)}
-        self.inputs = self._base_inputs = self._encode(self.points)
+        self.inputs = self._encode(self.points)
 
     def _moves(self, centre: Point) -> Iterator[Point]:
         """Each change of one parameter, and some changes of two, which a constraint may tie together."""

@@ -106,7 +106,9 @@ class Process:
 
     def scaled(self, inputs: Floats) -> Scaled:
         scales = np.exp(self._logs / 2).astype(inputs.dtype)[self._beliefs.groups]
-        places, effects = (inputs.take(each, 1) * scales[each] for each in (self._places, self._effects))
+        places, effects = inputs.take(self._places, 1), inputs.take(self._effects, 1)
+        places *= scales[self._places]
+        effects *= scales[self._effects]
         return Scaled(places, effects, math.exp(self._logs[-2]))
 
     def fit(self, inputs: Floats, scores: Floats, steps: int) -> float:
