@@ -145,8 +145,12 @@ class Binder:
 
     def _needs(self, named: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[str, str, int]]:
         """An array's name, the text of a size that it must have, and the value of that size."""
-        if not self._sizes and not shapes:
-            return
+        if self._sizes:
+            yield from self._needs_of_sizes(named)
+        if shapes:
+            yield from self._needs_of_shapes(named, shapes)
+
+    def _needs_of_sizes(self, named: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:
         # Python's integers, since NumPy's would wrap round in `m * n`.
         scope = scope_of({each.name: self._sized(each, named[each.name]) for each in self._in_sizes})
         for name, size in self._sizes.items():
@@ -155,6 +159,8 @@ class Binder:
             if not is_number:
                 raise Error(f"The size {size.text!r} of {name} is {count!r}. It must be a number.")
             yield name, size.text, max(0, math.ceil(count))
+
+    def _needs_of_shapes(self, named: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[str, str, int]]:
         scope = scope_of({name: int(named[name]) for name in self.integers & self.watched})
         for each in self.prototype.arguments:
             if (declared := shapes.get(each.name)) and named[each.name] is not None:
@@ -179,7 +185,7 @@ class Binder:
 
     def _sized(self, argument: Argument, value: Any) -> object:
         """What an expression in `sizes` sees."""
-        if value is None or argument.is_record:
+        if type(value) is int or value is None or argument.is_record:
             return value
         if not argument.is_array:
             return python_number(value)
