@@ -29,7 +29,7 @@ _TASK_VARIANCE = 1.0  # Shared out among the tasks' own slopes.
 _NEARNESS = 0.2  # Points that the tasks rate alike lie closer together.
 _UNEXPLAINED = 1.5
 
-_LONGEST_OPENING = 3
+_LONGEST_OPENING = 5
 _WORTH_OPENING = 0.01  # What a further point must add to the tasks' mean of the squared merit.
 
 
