@@ -90,7 +90,8 @@ def measure(shape, outputs, groups, taps, stride):
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3 * float(want.std()))
             timed |= {f"ours_{name}": ours, f"theirs_{name}": theirs}
         rounds = min(max(round(0.8 / sum(interleaved(1, **timed).values())), 5), 31)
-        yield direction, 2 * grad.numel() * w[0].numel(), interleaved(rounds, **timed), first
+        # A rival that frees much memory leaves page faults to the next call, whoever makes it.
+        yield direction, 2 * grad.numel() * w[0].numel(), interleaved(rounds, warm_ups=1, **timed), first
 
 
 def main(words):

@@ -7,11 +7,13 @@ from pathlib import Path
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
-def interleaved(rounds, clock=time.perf_counter, **rivals):
+def interleaved(rounds, clock=time.perf_counter, warm_ups=0, **rivals):
     """Each rival's median seconds. They take turns, so that a slow spell hits all alike."""
     seconds = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, function in rivals.items():
+            for _ in range(warm_ups):
+                function()
             start = clock()
             function()
             seconds[name].append(clock() - start)
