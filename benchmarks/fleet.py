@@ -23,7 +23,8 @@ from pathlib import Path
 import psutil
 from harness import report
 
-sys.path[:0] = [str(Path(__file__).resolve().parents[1] / each) for each in ("tests", "tests/clock")]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "clock"))
 from clusters import Cluster
 
 KERNELS = '''

@@ -104,6 +104,27 @@ def test_dynamo_may_be_imported_after_a_kernel_is_warm(project):
     assert project.python(code)["value"] == [5, 2]  # The model's, before and after the call.
 
 
+def test_libraries_that_other_threads_are_importing_are_left_alone(project):
+    libraries = ["torch", "cupy", "pyopencl"]
+    for name in libraries:
+        project.write(f"slow/{name}.py", "import threading\nthreading.Event().wait()")
+    code = f"""
+        import importlib, threading, time, types
+        from tunewell import ops
+        sys.path.insert(0, {str(project.folder / "slow")!r})
+        for name in {libraries}:
+            threading.Thread(target=importlib.import_module, args=[name], daemon=True).start()
+            while name not in sys.modules:
+                time.sleep(0.01)
+        source = tw.Python(lambda x, options, B: options.factor * x)
+        kernel = tw.Kernel("k", source, space=tw.Space({{"B": [1, 2]}}))
+        doubled = kernel(np.ones(3), types.SimpleNamespace(factor=2))
+        ones = np.ones((1, 2, 2, 2, 2), np.float32)
+        say([doubled.tolist(), ops.conv3d(ones, ones).item()])
+    """
+    assert project.python(code)["value"] == [[2, 2, 2], 16]
+
+
 def test_trials_reach_no_saved_tensor_hook():
     kernel, x, saved = python(sine), numbers().requires_grad_(), []
     checkpoint(kernel, x, use_reentrant=False).sum().backward()

@@ -9,7 +9,7 @@ from typing import Any
 from tunewell.backends.capture import beside_capture
 from tunewell.core.call import Host
 from tunewell.core.device import Device
-from tunewell.core.state import lazy, once
+from tunewell.core.state import imported, lazy, once
 
 
 class Accelerator:
@@ -64,7 +64,7 @@ class HostWithTorch(Host):
 
     def is_capturing(self) -> bool:
         # This starts no GPU that is not in use already.
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        cuda = getattr(imported("torch"), "cuda", None)
         return cuda is not None and cuda.is_initialized() and bool(cuda.is_current_stream_capturing())
 
 

@@ -30,6 +30,7 @@ from tunewell.core.call import Call
 from tunewell.core.errors import Error
 from tunewell.core.options import SCOPE
 from tunewell.core.pytorch import untraced
+from tunewell.core.state import imported
 
 _MOST_COMPARED = 4
 _KNOWN_BY_IDENTITY = (
@@ -115,11 +116,7 @@ class WarmKeys:
             parts += [part.format(f"x{at}", f"kinds{at}")] if part else []
         if watch.kinds:
             parts += _likenesses(names + list(kwargs), values, watch, ", ".join(parts))
-        if (
-            watch.sensitivity.heeds_autocast
-            and "torch" in sys.modules
-            and any(map(_may_hold_tensors, values))
-        ):
+        if watch.sensitivity.heeds_autocast and imported("torch") and any(map(_may_hold_tensors, values)):
             scope["is_autocasting"] = sys.modules["torch"]._C._is_any_autocast_enabled
             parts.append("is_autocasting() and autocast_dtypes()")
         scope |= {f"name{at}": name for at, name in enumerate(kwargs, len(args))}

@@ -19,7 +19,7 @@ import numpy as np
 
 from tunewell.core.errors import ArgumentError
 from tunewell.core.pytorch import as_non_leaf, has_memory, require_memory
-from tunewell.core.state import once
+from tunewell.core.state import imported, once
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -97,7 +97,7 @@ class HostArray(Array):
             if not view.size:
                 return self.given.detach().clone()
             return like_tensor(self.given, torch.from_numpy(view).view(self.given.dtype))
-        if (masked := sys.modules.get("numpy.ma")) and isinstance(self.given, masked.MaskedArray):
+        if (masked := imported("numpy.ma")) and isinstance(self.given, masked.MaskedArray):
             return masked.MaskedArray(view, self.given.mask.copy(), fill_value=self.given.fill_value)
         if isinstance(self.given, np.ndarray) and not isinstance(self.given, np.memmap):
             twin = view.view(type(self.given))
@@ -301,7 +301,7 @@ def visible_in(value: Any, depth: int = _VISIBLE_DEPTH) -> Iterator[Any]:
                 yield from visible_in(item, depth - 1) if depth else ()
             elif is_shape and type(item) is int:
                 yield item
-    elif "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module):
+    elif (torch := imported("torch")) and isinstance(value, torch.nn.Module):
         yield from itertools.islice(value.parameters(), 1)
     elif not is_stateless(value):
         fields = getattr(value, "__dict__", None) or items_of(value) or {}

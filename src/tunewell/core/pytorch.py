@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tunewell.core.errors import ArgumentError
-from tunewell.core.state import once
+from tunewell.core.state import imported, once
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -91,12 +91,6 @@ def _source() -> Any:
     return Source
 
 
-def _torch() -> Any:
-    """None unless it has been imported, to the end."""
-    torch = sys.modules.get("torch")
-    return torch if hasattr(torch, "func") else None
-
-
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides a search or a check from whatever follows the caller's PyTorch operators.
@@ -106,7 +100,7 @@ def unobserved() -> Iterator[None]:
     each call.
     """
     with contextlib.ExitStack() as undo:
-        if torch := _torch():
+        if torch := imported("torch"):
             _leave_function_modes(torch, undo)
             _leave_saved_tensor_hooks(torch, undo)
             if torch._C._len_torch_dispatch_stack():
@@ -124,7 +118,7 @@ def unobserved() -> Iterator[None]:
 
 def _leave_function_modes(torch: Any, undo: contextlib.ExitStack) -> None:
     """All but the default device, which PyTorch keeps at the bottom of the stack."""
-    devices = sys.modules.get("torch.utils._device")
+    devices = imported("torch.utils._device")
     while torch._C._len_torch_function_stack():
         mode = torch._C._pop_torch_function_stack()
         if devices and isinstance(mode, devices.DeviceContext):
@@ -146,7 +140,7 @@ def _leave_saved_tensor_hooks(torch: Any, undo: contextlib.ExitStack) -> None:
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
     """What the block draws from PyTorch's default generators is drawn again afterwards."""
-    torch = _torch()
+    torch = imported("torch")
     states = [(each, each.get_state()) for each in _default_generators(torch)] if torch else []
     try:
         yield

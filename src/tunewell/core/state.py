@@ -63,8 +63,14 @@ def _abandon_imports() -> None:
     for name, reference in list(locks.items()):
         if getattr(reference(), "owner", None) not in (None, threading.get_ident()):
             locks.pop(name, None)
-            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            if name in sys.modules and not imported(name):
                 del sys.modules[name]
+
+
+def imported(name: str) -> Any:
+    """A module that the program has imported, or None. One that another thread is importing is half empty."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
 def lock_that_forks_wait_for() -> threading.RLock:

@@ -24,6 +24,7 @@ from tunewell.core.arrays import HostArray, array_of, is_tensor
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError
 from tunewell.core.records import overlapping
+from tunewell.core.state import imported
 from tunewell.measure.sandbox import GUARD, PAGE, Region
 
 _MOST_SHIFT = 64
@@ -262,7 +263,7 @@ def _total(regions: list[_Region]) -> int:
 
 def _is_device_memory(value: object) -> bool:
     """Of the kinds that `array_of` does not refuse by itself."""
-    if opencl := sys.modules.get("pyopencl"):
+    if opencl := imported("pyopencl"):
         array = getattr(sys.modules.get("pyopencl.array"), "Array", ())
         if isinstance(value, (array, opencl.MemoryObjectHolder, getattr(opencl, "SVMPointer", ()))):
             return True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from tunewell.core.call import Call, Launching
 from tunewell.core.records import is_valid_time
-from tunewell.core.state import lazy
+from tunewell.core.state import imported, lazy
 from tunewell.measure.crashes import CrashLog
 from tunewell.measure.executors import Candidate, Failed, InCaller, InWorker, Overrun, Ran, is_out_of_memory
 from tunewell.measure.host_memory import HostMemory
@@ -227,7 +226,7 @@ class Runner(contextlib.ExitStack):
 
     def _keep_numpys_generator(self) -> None:
         """Put NumPy's global generator back at the end, so that tuning changes none of the caller's draws."""
-        if generator := sys.modules.get("numpy.random"):
+        if generator := imported("numpy.random"):
             self.callback(generator.set_state, generator.get_state(legacy=False))
 
     def _executor(self, candidate: Candidate) -> InCaller | InWorker:

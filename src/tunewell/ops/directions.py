@@ -5,7 +5,6 @@ A `window` is the stride, padding, dilation and groups. `is_last` is the result'
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import tunewell as tw
 from tunewell.core.arrays import is_tensor
 from tunewell.core.pytorch import require_memory, untraced
+from tunewell.core.state import imported
 from tunewell.ops.conv import cpu
 from tunewell.ops.conv.geometry import geometry_of
 
@@ -50,7 +50,7 @@ def backward_weight(x: Any, grad: Any, weight_shape: Sequence[int], *window: Any
 
 
 def _are_on_cpu(name: str, one: Any, other_name: str, other: Any) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch and torch._C._are_functorch_transforms_active():
         for each_name, each in (name, one), (other_name, other):
             if is_tensor(each):

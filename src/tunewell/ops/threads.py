@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 
 from tunewell.core.device import host_device
+from tunewell.core.state import imported
 
 
 def thread_count() -> int:
     """PyTorch's number where it is loaded. The OpenMP team is then the same one, and is never resized."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch.get_num_threads() if torch else _without_torch()
 
 

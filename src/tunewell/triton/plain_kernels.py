@@ -6,7 +6,6 @@ import copy
 import functools
 import inspect
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,6 +20,7 @@ from tunewell.check.standard import Tolerance
 from tunewell.core.options import SCOPE, current_options
 from tunewell.core.pytorch import untraced
 from tunewell.core.rules import Rule, read_rules
+from tunewell.core.state import imported
 from tunewell.solvers.declaration import Callbacks
 from tunewell.toolchain.triton_code import is_jitted
 from tunewell.triton.guest import Guest, Unadoptable, say_left
@@ -54,7 +54,7 @@ def _getitem_over(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], A
 
     def getitem(self: Any, grid: Any) -> Any:
         # Dynamo traces through heuristics, and must find what it always has.
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if (torch := imported("torch")) and torch.compiler.is_dynamo_compiling():
             return original(self, grid)
         if (stand_in := _stand_ins.get((id(self), SCOPE.get()), _UNSET)) is _UNSET:
             stand_in = stand_in_for(self)

@@ -15,6 +15,7 @@ from tunewell.core.errors import Error, NoCompiler, TuningError, warn_once
 from tunewell.core.hints import Inline, Unroll
 from tunewell.core.options import Options
 from tunewell.core.records import StoredDecision, describe, duration
+from tunewell.core.state import imported
 from tunewell.solvers.configs import Configs
 from tunewell.solvers.declaration import Solver
 from tunewell.strategy.choose import SMALL_SPACE
@@ -100,7 +101,7 @@ class Progress(contextlib.ExitStack):
         line = f"Tuned {self._configs}: {summary(decision)}"
         if self._is_on:
             print(line, file=sys.stderr)
-        elif logging := sys.modules.get("logging"):  # A program that has not imported it has no handler.
+        elif logging := imported("logging"):  # A program that has not imported it has no handler.
             logging.getLogger("tunewell").info("%s", line)
 
 

@@ -29,7 +29,7 @@ from tunewell.core.arrays import is_tensor
 from tunewell.core.call import Call
 from tunewell.core.options import SCOPE
 from tunewell.core.pytorch import untraced
-from tunewell.core.state import once
+from tunewell.core.state import imported, once
 
 _INTEGER, _REAL, _ARRAY, _COMPLEX, _RECORD = range(5)
 _LARGEST_SLOT = 2**63 - 1
@@ -72,7 +72,7 @@ class CGate:
             plan += struct.pack("6qd2P", *flags, *_bounds(each), id(name), id(reader) if reader else 0)
         make_gate = ctypes.PYFUNCTYPE(_PYTHON, _PYTHON)(("tunewell_gate", launcher))
         self.call: Callable[..., Any] = make_gate((plan, objects, names, readers))
-        if "torch" in sys.modules and hasattr(sys.modules["torch"], "nn"):
+        if imported("torch"):
             _introduce_tensors(launcher)
 
     def remember(self, key: bytes, variant: Any, call: Call) -> None:

@@ -8,6 +8,7 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from tunewell.core.arrays import Array, device_array_of, is_tensor
+from tunewell.core.state import imported
 
 ALIGNMENT = 16  # of the widest vector that a kernel can load
 _LEGACY_STREAM = 1  # Another name for the default stream.
@@ -98,12 +99,10 @@ def stream_of(value: Any, index: int) -> int | None:
 
 def current_streams(index: int) -> Iterator[int]:
     """The current stream of each library that is in use."""
-    torch: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    cupy: Any = getattr(sys.modules.get("cupy"), "cuda", None)
-    if hasattr(torch, "is_initialized") and torch.is_initialized():
+    if (torch := imported("torch")) and torch.cuda.is_initialized():
         yield _torch_stream()(index)
-    if hasattr(cupy, "get_current_stream"):
-        yield cupy.get_current_stream(index).ptr
+    if cupy := imported("cupy"):
+        yield cupy.cuda.get_current_stream(index).ptr
 
 
 def uploaded(like: Array, host: Any) -> Any:

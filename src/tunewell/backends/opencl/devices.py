@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from tunewell.backends.gpu.protocol import DeviceError, DeviceFault, DeviceFull,
 from tunewell.core.device import Device, host_device
 from tunewell.core.errors import MissingExtra
 from tunewell.core.files import has_cache_folder
-from tunewell.core.state import once
+from tunewell.core.state import imported, once
 
 cl: Any
 try:
@@ -77,7 +76,7 @@ def chosen_place(choice: str | None) -> Position:
 
 
 def is_array(value: object) -> bool:
-    module = sys.modules.get("pyopencl.array")
+    module = imported("pyopencl.array")
     return module is not None and isinstance(value, module.Array)
 
 

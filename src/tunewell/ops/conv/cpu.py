@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any
 
 import numpy as np
 
+from tunewell.core.state import imported
 from tunewell.ops.allocation import empty_array
 from tunewell.ops.conv import solvers
 from tunewell.ops.conv.geometry import Geometry
@@ -62,7 +62,7 @@ def _no_bias(channels: int) -> Any:
 
 
 def _run(direction: solvers.Direction, problem: Problem, *arrays: Any) -> None:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if not problem.n:
         arrays[-1][...] = 0
     elif torch and torch.is_autocast_enabled("cpu"):  # It would lower the precision of PyTorch's routine.

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tunewell as tw
+from tunewell.core.state import imported
 from tunewell.ops.allocation import empty_array
 from tunewell.ops.conv import reference, stock
 from tunewell.ops.conv.problem import Problem
@@ -142,7 +142,7 @@ def made_up(direction: Direction, named: Mapping[str, Any]) -> tuple[Any, ...]:
         arrays.append(array := empty_array([math.prod(shapes[role])]))
         # Repeating a prime number of values is quick, and lines up with no axis.
         array[:] = np.resize(random.choice(_VALUES, 10007), array.size)
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return *problem, *(map(torch.from_numpy, arrays) if torch else arrays)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tunewell.core.state import imported
 from tunewell.ops.conv.geometry import Shape
 from tunewell.ops.conv.problem import Problem
 from tunewell.ops.conv.storage import strides_of
@@ -15,7 +16,7 @@ from tunewell.ops.conv.storage import strides_of
 
 def can_run(given: Mapping[str, Any]) -> bool:
     """A program that does without PyTorch is not made to import it."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return bool(torch and torch.get_num_threads() == given["threads"])
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 
 import tunewell as tw
 from tunewell.core.pytorch import untraced
+from tunewell.core.state import imported
 from tunewell.ops.allocation import empty_tensor
 from tunewell.ops.gemm import kernel
 from tunewell.ops.gemm.space import repays_threads
@@ -55,7 +55,7 @@ def _stored(name: str, given: Any) -> tuple[Any, bool]:
         if flags.c_contiguous and flags.aligned:
             return given, False
         return (given.T, True) if flags.f_contiguous and flags.aligned else _stored(name, given.copy("K"))
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if not (torch and isinstance(given, torch.Tensor)):
         raise tw.ArgumentError(f"{name} must be a NumPy array or a tensor, not a {type(given).__name__}.")
     if not given.is_cpu or given.layout is not torch.strided:
