@@ -306,6 +306,36 @@ def test_a_struct_by_value_is_held_to_the_compiler_s_layout(either_gate, compile
     assert "ret" in f.inspect({"UNUSED": 0}).assembly
 
 
+@pytest.mark.parametrize("compiler", ["gcc", pytest.param("g++", marks=pytest.mark.needs("g++"))])
+def test_an_array_of_structs_is_held_to_the_compiler_s_layout(either_gate, compiler):
+    text = "typedef struct { int n; double a; } pair;\ndouble f(const pair *p) { return p[1].n * p[1].a; }"
+    f = kernel(text, compiler=compiler)
+    for _ in range(2):
+        assert f(np.array([(4, 0.5)] * 2, np.dtype("i4,f8", align=True))) == 2
+        for wrong in "i4,f8", "f8,f8", "i4,i4,i4,i4,i4":
+            with pytest.raises(tw.ArgumentError, match="align=True"):
+                f(np.zeros(2, wrong))
+
+
+def test_structs_that_a_dtype_cannot_mirror_are_still_taken():
+    points = np.array([((1, 2),)], [("xy", "f4", 2)])
+    grouped = kernel("struct point { float x, y; };\nfloat f(const struct point *p) { return p->y; }")
+    assert grouped(points) == grouped(points["xy"]) == 2
+    for kind in "void", "struct hidden":
+        assert kernel(f"struct hidden;\nfloat f(const {kind} *p) {{ return *(float *)p; }}")(points) == 1
+
+
+@pytest.mark.parametrize(
+    ("extent", "least"), [("n > 2 ? n : 2", 4), ("2 * MAX(n, 5) + 1", 11), ("MIN(n << 1, 6)", 6)]
+)
+def test_an_extent_may_be_the_larger_or_smaller_of_two(extent, least):
+    macros = "#define MAX(a, b) ((a) > (b) ? (a) : (b))\n#define MIN(a, b) ((a) <= (b) ? (a) : (b))\n"
+    f = kernel(macros + f"int f(int n, const float a[{extent}]) {{ return 1; }}")
+    assert f(4, ones(least)) == 1
+    with pytest.raises(tw.ArgumentError, match=f"= {least}"):
+        f(4, ones(least - 1))
+
+
 def test_a_size_in_a_struct_is_checked_as_any_other_is(either_gate):
     text = """
     void f(settings s, float *y) {

@@ -233,6 +233,12 @@ def test_editing_an_included_file_or_a_used_module_makes_the_binary_stale(projec
     assert not list(project.folder.glob("*.mod"))
 
 
+def test_fortran_among_the_flags_does_not_make_c_look_like_cpp(project):
+    project.write("f.f90", "integer function f() bind(c)\ninteger, parameter :: two = 2\nf = two\nend\n")
+    source = tw.C("int f(void);\nint g(void) { return f(); }", flags=[str(project.folder / "f.f90")])
+    assert tw.Kernel("g", source, space=ONE)() == 2
+
+
 def test_a_bundle_serves_with_no_compiler(project):
     project.write("dot.f", FIXED)
     declaration = "dot = tw.Kernel('dot', tw.Fortran('dot.f'), space=tw.Space({'UNUSED': [0, 1]}))\n"
@@ -287,6 +293,8 @@ BOUNDS = st.recursive(
         st.builds(lambda a, b: (f"(- {a[0]} {b[0]})", a[1] - b[1]), inner, inner),
         st.builds(lambda a, b: (f"(* {a[0]} {b[0]})", a[1] * b[1]), inner, inner),
         st.builds(lambda a, b: (f"__max_i4[[(({a[0]}) ({b[0]}))]]", max(a[1], b[1])), inner, inner),
+        st.builds(lambda a: (f"(** (parens {a[0]}) 2)", a[1] ** 2), inner),
+        st.builds(lambda a: (f"__mod_i4[[(({a[0]}) (5))]]", a[1] % 5), inner.filter(lambda a: a[1] >= 0)),
         st.builds(lambda a: (f"(U- (parens {a[0]}))", -a[1]), inner),
     ),
     max_leaves=6,

@@ -49,6 +49,15 @@ def test_it_trains_as_pytorchs_does(size, shape, keywords, calls):
     assert calls == ["forward", "backward_weight", "backward_data"]
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_an_infinite_weight_under_uneven_padding_gives_what_pytorch_does():
+    stock, ours = pair(16, 16, (2, 3, 4), padding="same", groups=2)
+    for each in stock, ours:
+        each.weight.data[0, 0, 0, 0, 0] = torch.inf
+    x = torch.randn(1, 16, 4, 8, 8)
+    assert_close(ours(x), stock(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate"])
 def test_each_padding_mode_and_channels_last(mode, calls):
     stock, ours = pair(padding="same", padding_mode=mode)

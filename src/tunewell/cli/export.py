@@ -59,6 +59,7 @@ def export(
     """Write the winners' macros and launch geometry as a header, for a program without Python.
 
     A .rsp file holds one winner's flags and macros, and is given to gcc, clang or gfortran as @FILE.rsp.
+    It names other files without their folders, and has no -I or -L: those are for your own build to give.
 
     \b
     Examples:

@@ -54,7 +54,7 @@ class Summary:
             return "0 kernels adopted"
         return (
             "0 kernels adopted. The program must launch one that has triton.autotune or a `space` in the "
-            "rules, in a Python that has tunewell."
+            "rules, in a Python that has tunewell and inherits the command's environment variables."
         )
 
     def _work(self) -> Iterator[str]:

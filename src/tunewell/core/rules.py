@@ -202,9 +202,13 @@ def _entry(path: Path, pattern: str, given: object) -> dict[str, Any]:
                 raise RulesError(f"{place}: {error}") from None
         else:
             advice = did_you_mean(field, [*_FIELDS, *_OPTIONS])
-            if isinstance(value, dict) and not advice.startswith("Did"):
-                advice = f"A pattern with dots needs quotes, as in {_EXAMPLE}."
+            if isinstance(value, dict):
+                guess = f" {advice}" if advice.startswith("Did") else ""
+                advice = f"A pattern with dots needs quotes, as in {_EXAMPLE}.{guess}"
             raise RulesError(f"{place}: there is no field {field!r}. {advice}")
+    warps = [*entry.get("space", {}).get("num_warps", ()), entry.get("config", {}).get("num_warps", 1)]
+    if wrong := [each for each in warps if type(each) is not int or each.bit_count() != 1 or each < 0]:
+        raise RulesError(f"{place}: `num_warps` must be a power of two, not {wrong[0]!r:.200}.")
     if entry.get("config") and entry.get("space"):
         raise RulesError(f"{place}: has both `config` and `space`. Keep `config` to pin, or `space` to tune.")
     return entry

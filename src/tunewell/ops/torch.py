@@ -61,7 +61,8 @@ class Conv3d(torch.nn.Conv3d):
         if self.padding_mode != "zeros":
             x, padding = torch.nn.functional.pad(x, sides, self.padding_mode), (0, 0, 0)
         elif padding != (sides[5], sides[3], sides[1]):
-            x, padding = torch.nn.functional.pad(x, sides), (0, 0, 0)
+            # Only the excess is written out, as in PyTorch: a zero there makes NaN of an infinite weight.
+            x = torch.nn.functional.pad(x, [side - sides[at & ~1] for at, side in enumerate(sides)])
         window = self.stride, padding, self.dilation, self.groups
         if torch.compiler.is_dynamo_compiling():
             return library.forward(x, weight, bias, is_last, *window)

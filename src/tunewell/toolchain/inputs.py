@@ -292,6 +292,7 @@ class Headers:
         self._quoted, self._angled = [*quoted, *angled], list(angled)
         self.texts: dict[str, str] = {}  # by path, in the order found
         self.bare_texts: dict[str, str] = {}
+        self.in_fortran: set[str] = set()  # The paths of those that are.
         self.names: dict[str, str] = {}  # by path: what the first `#include` of it said
         self.wanted: dict[str, None] = {}  # Names that the compiler's own folders may have.
         self._waiting = [(bare_fortran(text) if in_fortran else bare(text), folder, in_fortran)]
@@ -339,6 +340,7 @@ class Headers:
                 _require_few(len(self.texts))
                 self.texts[real] = digest(data) if "\0" in (text := decode(data)) else text
                 self.bare_texts[real] = (bare_fortran if in_fortran else bare)(self.texts[real])
+                self.in_fortran.update([real] * in_fortran)
                 self.names[real] = os.path.basename(name) if os.path.isabs(name) else name
                 self._waiting.append((self.bare_texts[real], os.path.dirname(path), in_fortran))
             # Only the first is found, unless it goes on to the next.

@@ -133,7 +133,7 @@ def entry_point(entry: str, binder: Binder, call: Call, language: str, texts: Se
         else:
             arguments.append(_number(each, slot, further, kind, language))
         used += binder.count_further_slots(each, call)
-    if any(each.is_record or (each.extents and each.is_opaque) for each in prototype.arguments):
+    if any(each.is_record or each.is_opaque for each in prototype.arguments):
         from tunewell.backends.native.layouts import assertions
 
         before = assertions(prototype.arguments, call, texts, language == "c++") + _ROWS * (language == "c++")

@@ -323,9 +323,8 @@ def _is_cpp(text: SourceText, compiler: Compiler, entry: str) -> bool:
         return True
     if text.path and text.path.endswith((".c", *_CPP_SUFFIXES)):
         return text.path.endswith(_CPP_SUFFIXES)
-    code = "\n".join(
-        [text.bare_texts[0], *(each for each in text.bare_texts[1:] if "__cplusplus" not in each)]
-    )
+    headers = [each for path, each in text.headers.bare_texts.items() if path not in text.headers.in_fortran]
+    code = "\n".join([text.bare_texts[0], *(each for each in headers if "__cplusplus" not in each)])
     has_linkage = 'extern "C"' in code and "__cplusplus" not in code
     return has_linkage or bool(re.search(_LOOKS_LIKE_CPP, re.sub(r'"[^"\n]*"|\[\[.*?\]\]', "", code)))
 

@@ -27,10 +27,12 @@ _TERM = r"([^\s()\[\]]+)"
 # Each turns one of the dump's prefix forms into C. Braces stand for parentheses until all are done.
 _REWRITES = (
     (rf"\(([-+*/]) {_TERM} {_TERM}\)", r"{\2\1\3}"),
+    (rf"\(\*\* {_TERM} {_TERM}\)", r"{{\1}**\2}"),
     (rf"\((?:parens|U\+) {_TERM}\)", r"\1"),
     (rf"\(U- {_TERM}\)", r"{-\1}"),
     (rf"__convert_i\d_i\d\[\[\(\({_TERM}\)\)\]\]", r"\1"),
     (rf"__(max|min)_i\d\[\[\(\({_TERM}\) \({_TERM}\)\)\]\]", r"\1{\2,\3}"),
+    (rf"__mod_i\d\[\[\(\({_TERM}\) \({_TERM}\)\)\]\]", r"{\1%\2}"),
 )
 
 

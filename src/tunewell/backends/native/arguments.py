@@ -164,7 +164,7 @@ class Binder:
         scope = scope_of({name: int(named[name]) for name in self.integers & self.watched})
         for each in self.prototype.arguments:
             if (declared := shapes.get(each.name)) and named[each.name] is not None:
-                lengths = [None if extent is None else max(0, extent(scope)) for extent in declared]
+                lengths = [None if extent is None else max(0, int(extent(scope))) for extent in declared]
                 if len(lengths) > 1:
                     self._require_shape(each, self._described(each, named[each.name]), lengths)
                 if None not in lengths:

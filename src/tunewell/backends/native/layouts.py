@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from tunewell.backends.native.prototype import Argument, type_holding
+from tunewell.core.arrays import HostArray
 from tunewell.core.call import Call
 from tunewell.core.errors import ArgumentError, Error
 from tunewell.core.expressions import Expression
 
 _PLACE = "<the layout of {}>"  # Where the compiler says that an argument's assertions are.
-_OPERATORS = frozenset({*"+-*/%(),", "<<", ">>", "min", "max"})
+_OPERATORS = frozenset({*"+-*/%(),", "<<", ">>", "**", "min", "max"})
+# The larger or the smaller of two, as MAX and MIN expand.
+_CHOICE = r"(?:^|(?<=\())(?P<a>[^?:]+?)(?P<sign>[<>])=?(?P<b>[^?:]+?)\?(?P=a):(?P=b)(?=\)|$)"
 _CAST = r"\(\s*(?:(?:unsigned|signed|long|short|int|\w+_t)\s*)+\)"
 
 
@@ -25,11 +28,16 @@ def extent_of(text: str, integers: Collection[str], defines: Sequence[str]) -> E
     macros = dict(each.partition("=")[::2] for each in defines)
     text = re.sub(r"\w+", lambda word: macros.get(word[0], word[0]), text)
     text = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", re.sub(_CAST, "", text))
-    words = re.findall(r"\w+|<<|>>|\S", text.replace("< <", "<<").replace("> >", ">>"))
+    text = re.sub(_CHOICE, _min_or_max, re.sub(r"(?<=\W) | (?=\W)", "", text).strip())
+    words = re.findall(r"\w+|<<|>>|\*\*|\S", text)
     names = [word for word in words if word not in _OPERATORS and not word.isdecimal()]
     if not words or any(name not in integers or keyword.iskeyword(name) for name in names):
         return None
     return _expression(" ".join("//" if word == "/" else word for word in words))
+
+
+def _min_or_max(choice: re.Match[str]) -> str:
+    return f"{'max' if choice['sign'] == '>' else 'min'}({choice['a']},{choice['b']})"
 
 
 @functools.lru_cache(1024)
@@ -46,18 +54,19 @@ def _expression(text: str) -> Expression | None:
 def assertions(arguments: Sequence[Argument], call: Call, texts: Sequence[str], is_cpp: bool) -> str:
     """Lines that compile only if the call's dtypes are laid out as the compiler lays out the source's types.
 
-    They are for structs by value, and for rows of an open type, whose pointers the compiler cannot compare.
+    They are for structs, and for rows of an open type, whose pointers the compiler cannot compare.
     """
     lines = []
     for each in arguments:
         if each.is_record:
             dtype = call.named[each.name].dtype
             facts = [*_of_record(each, dtype, _members(each, dtype, texts))]
-        elif each.extents and each.is_opaque and not each.type and (array := call.arrays.get(each.name)):
-            element = f"*({each.alias} *)0"
-            facts = (
-                [*_of_number(element, np.dtype(array.dtype), "an element")] if _is_plain(array.dtype) else []
-            )
+        elif not each.is_opaque or each.type or not (array := call.arrays.get(each.name)):
+            continue
+        elif isinstance(array, HostArray) and array.view.dtype.names:
+            facts = [*_of_structs(each, array.view.dtype, "\n".join(texts))]
+        elif each.extents and _is_plain(array.dtype):
+            facts = [*_of_number(f"*({each.alias} *)0", np.dtype(array.dtype), "an element")]
         else:
             continue
         word = "static_assert" if is_cpp else "_Static_assert"
@@ -73,7 +82,7 @@ def blame_layout(kernel: str, arguments: Sequence[Argument], call: Call, complai
             dtype = call.named[each.name].dtype if each.is_record else call.arrays[each.name].dtype
             remedy = (
                 "List the same members, with np.dtype([...], align=True)."
-                if each.is_record
+                if each.is_record or not _is_plain(dtype)
                 else "Convert it."
             )
             raise ArgumentError(
@@ -88,7 +97,7 @@ def _is_plain(dtype: str) -> bool:
 
 def _of_record(argument: Argument, dtype: np.dtype[Any], members: Sequence[str]) -> Iterator[tuple[str, str]]:
     kind = argument.alias
-    yield f"sizeof({kind}) == {dtype.itemsize}", f"the dtype has {dtype.itemsize} bytes"
+    yield _of_size(argument, dtype)
     for path, field, offset in _fields(argument, dtype, members, "", 0):
         yield f"__builtin_offsetof({kind}, {path}) == {offset}", f"the dtype has {path} at byte {offset}"
         member = f"(({kind} *)0)->{path}"
@@ -96,6 +105,22 @@ def _of_record(argument: Argument, dtype: np.dtype[Any], members: Sequence[str])
             yield f"sizeof({member}) == {field.itemsize}", f"the dtype gives {path} {field.itemsize} bytes"
         else:
             yield from _of_number(member, field, path)
+
+
+def _of_structs(argument: Argument, dtype: np.dtype[Any], code: str) -> Iterator[tuple[str, str]]:
+    """Of an array's elements. Where a dtype groups the members in its own way, only its size counts."""
+    name, fields = _tag(argument), dtype.names or ()
+    members = _declared_members(argument, code, r"\*")
+    if len(members) == len(fields) and all(dtype[each].base.kind in "iufc" for each in fields):
+        yield from _of_record(argument, dtype, fields if {*fields} == {*members} else members)
+    elif name and re.search(
+        rf"\bstruct\s{name}\s?\{{|\}}\s?{name}\s?[;,]", code
+    ):  # Else it may have no size.
+        yield _of_size(argument, dtype)
+
+
+def _of_size(argument: Argument, dtype: np.dtype[Any]) -> tuple[str, str]:
+    return f"sizeof({argument.alias}) == {dtype.itemsize}", f"the dtype has {dtype.itemsize} bytes"
 
 
 def _of_number(value: str, dtype: np.dtype[Any], name: str) -> Iterator[tuple[str, str]]:
@@ -129,16 +154,25 @@ def _fields(
 
 def _members(argument: Argument, dtype: np.dtype[Any], texts: Sequence[str]) -> Sequence[str]:
     """The struct's member for each field. Fields go by name, or by position if no name is a member's."""
-    fields, name = dtype.names or (), re.escape(argument.alias.split()[-1].rpartition("::")[2])
-    body = r"\s?\{([^{}()#:]*)\}"  # One with anything else in it is left to the compiler.
-    found = re.findall(rf"\bstruct\s{name}{body}|\btypedef struct\s?\w*{body}\s?{name};", "\n".join(texts))
-    bodies = list({"".join(each) for each in found})
-    if len(bodies) != 1 or re.search(r"static|using|typedef|<", bodies[0]):
-        return fields
-    members = re.findall(r"(\w+)\s?[,;]", re.sub(r"\[[^\]]*\]|=[^,;]*", "", bodies[0]))
+    fields, members = dtype.names or (), _declared_members(argument, "\n".join(texts))
     if len(members) > len(fields):  # The assertions would miss a member that lies in the dtype's padding.
         raise ArgumentError(
             f"{argument.name} has the fields {', '.join(fields)}, but `{argument.alias}` has the members "
             f"{', '.join(members)}. List them all, with np.dtype([...], align=True)."
         )
     return members if len(members) == len(fields) and {*members}.isdisjoint(fields) else fields
+
+
+def _declared_members(argument: Argument, code: str, barred: str = "") -> list[str]:
+    """Empty unless the struct has one plain definition, with none of the `barred` characters."""
+    name, body = _tag(argument), rf"\s?\{{([^{{}}()#:{barred}]*)\}}"
+    found = re.findall(rf"\bstruct\s{name}{body}|\btypedef struct\s?\w*{body}\s?{name};", code)
+    bodies = list({"".join(each) for each in found})
+    if not name or len(bodies) != 1 or re.search(r"static|using|typedef|<", bodies[0]):
+        return []
+    return re.findall(r"(\w+)\s?[,;]", re.sub(r"\[[^\]]*\]|=[^,;]*", "", bodies[0]))
+
+
+def _tag(argument: Argument) -> str:
+    """The last word of its type, as a pattern."""
+    return re.escape(argument.alias.rpartition(" ")[2].rpartition("::")[2])

@@ -376,7 +376,8 @@ def _parse(
         raise Error(
             f"{where} has {len(parts)} arguments, and the most is {MOST_ARGUMENTS}. Pass some in an array."
         )
-    parts = [_before("=", part) for part in parts]
+    # A default value is dropped. An `=` after a bracket is part of a comparison in an extent.
+    parts = [_before("=", part) if "=" in _before("[", part) or part[-1] != "]" else part for part in parts]
     arguments = [_argument(part, at, aliases) for at, part in enumerate(parts)]
     words = _expanded([word for word in head if word != "auto"], aliases)
     result = Argument("return", type_named(words), _alias(words))
