@@ -460,3 +460,18 @@ def test_a_child_that_is_forked_while_a_compiler_starts_holds_nothing_up(project
         os.close(release)
     """
     assert project.python(code)["value"] is False
+
+
+def test_a_search_frees_its_copies_without_the_garbage_collector(project):
+    code = """
+        import gc, tracemalloc
+        text = "void fill(long n, float *y) { for (long i = 0; i < n - WRONG; i++) y[i] = 2; }"
+        kernel = tw.Kernel("fill", tw.C(text), space=tw.Space({"WRONG": [0, 1]}), key=["n"])
+        kernel(9, np.ones(9, np.float32))
+        gc.disable()
+        tracemalloc.start()
+        kernel(2**20, np.ones(2**20, np.float32))
+        say(tracemalloc.get_traced_memory())
+    """
+    held, most = project.python(code)["value"]
+    assert held < 2**20 < most / 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import os
@@ -17,6 +18,7 @@ from tunewell.core.errors import Error, FormatError, warn_once, warn_unwritable
 from tunewell.core.files import bundle_refusal, discard
 from tunewell.core.options import Options
 from tunewell.core.records import Build, Measurement, Problem, StoredDecision, digest
+from tunewell.core.state import ForkSafeLock
 from tunewell.store.codec import AnyRecord
 from tunewell.store.folder import FolderStore
 from tunewell.store.protocol import Database, Listing, Store
@@ -42,7 +44,9 @@ class _KeptListing(NamedTuple):
     is_cheap: bool
 
 
-_listings: dict[tuple[Path, tuple[str, ...], str, Build], _KeptListing] = {}
+_ListingName = tuple[Path, tuple[str, ...], str, Build]
+_listings: dict[_ListingName, _KeptListing] = {}
+_listers: dict[_ListingName, ForkSafeLock] = collections.defaultdict(ForkSafeLock)
 _opened: dict[tuple[Path, tuple[str, ...]], tuple[object, Database | FormatError]] = {}
 _stores: dict[Path, Store] = {}
 # What could not be written to a store, or must not be yet, lasts as long as the process.
@@ -62,7 +66,12 @@ class Layer:
 
     def listing(self, kernel: str, build: Build) -> Listing:
         """For guesses, which may be a little out of date. It is the same object until something changes."""
-        name, signature, started = (self.path, self._names, kernel, build), self.signature, time.monotonic()
+        name = self.path, self._names, kernel, build
+        with _listers[name]:  # Threads that listed it side by side would each hold a copy.
+            return self._current_listing(name, kernel, build)
+
+    def _current_listing(self, name: _ListingName, kernel: str, build: Build) -> Listing:
+        signature, started = self.signature, time.monotonic()
         known = _listings.get(name)
         if known and known.signature == signature and started < known.expires:
             return known.listing
@@ -73,6 +82,7 @@ class Layer:
         expires = math.inf if os.path.isfile(self.path) else started + _LISTING_LIFE * cost
         if len(_listings) >= _MOST_LISTINGS:
             _listings.clear()
+            _listers.clear()
         _listings[name] = _KeptListing(listing, signature, expires, cost < _CHEAP_SECONDS)
         return listing
 

@@ -41,12 +41,14 @@ class _Index:
     """One kernel's problems in all layers. A decision that was only listed is read when it is met."""
 
     def __init__(self, layers: Sequence[Layer], listings: list[Listing], kernel: str, build: Build) -> None:
-        self._layers, self.listings, self._kernel, self._build = layers, listings, kernel, build
+        self.listings = listings
         self.devices = list(dict.fromkeys(device for listing in listings for device in listing.problems))
         self.rejected: dict[tuple[str, str], set[str]] = {}  # by device and source
         self.peaks: dict[str, tuple[float, float]] = {}
         self._searchers: dict[str, Neighbours] = {}
-        self._read = functools.lru_cache(_MOST_READ)(self._neighbours_at)
+        # A method would make a cycle, which keeps an outdated index in memory long after its last use.
+        read = functools.partial(_neighbours_at, layers, listings, kernel, build)
+        self._read = functools.lru_cache(_MOST_READ)(read)
         for listing in listings:
             for decision in listing.noted:
                 self._take_notes(decision)
@@ -68,17 +70,20 @@ class _Index:
         for position in self._searchers[device].closest(problem):
             yield from self._read(device, position)
 
-    def _neighbours_at(self, device: str, position: int) -> list[Neighbour]:
-        """`position` counts the device's problems through all the layers."""
-        for layer, listing in zip(self._layers, self.listings, strict=True):
-            if position >= len(problems := listing.problems.get(device, ())):
-                position -= len(problems)
-            elif listing.decisions is not None:
-                return [Neighbour(layer, listing.decisions[device][position])]
-            else:
-                found = layer.decisions(self._kernel, device, problems[position])
-                return [Neighbour(layer, each) for each in preferred_first(found, self._build)]
-        raise IndexError(position)
+
+def _neighbours_at(
+    layers: Sequence[Layer], listings: list[Listing], kernel: str, build: Build, device: str, position: int
+) -> list[Neighbour]:
+    """`position` counts the device's problems through all the layers."""
+    for layer, listing in zip(layers, listings, strict=True):
+        if position >= len(problems := listing.problems.get(device, ())):
+            position -= len(problems)
+        elif listing.decisions is not None:
+            return [Neighbour(layer, listing.decisions[device][position])]
+        else:
+            found = layer.decisions(kernel, device, problems[position])
+            return [Neighbour(layer, each) for each in preferred_first(found, build)]
+    raise IndexError(position)
 
 
 _indexes: dict[object, _Index] = {}

@@ -63,8 +63,19 @@ class Examiner(contextlib.ExitStack):
         self._builds = Builds(preparations)
 
     def __enter__(self) -> Self:
+        # An error that is on its way out needs the failures' tracebacks.
+        self.push(lambda raised, *_: None if raised else self._drop_arguments())
         self.runner = self.enter_context(self._new_runner())
         return self
+
+    def _drop_arguments(self) -> None:
+        """Nothing may keep arrays or their copies alive, not even until Python next looks for cycles."""
+        for name in "judge", "runner", "_bits":
+            if holder := vars(self).pop(name, None):
+                vars(holder).clear()
+        self._bits = None
+        for failure in self.failures.values():
+            failure.__traceback__ = failure.__cause__ = failure.__context__ = None
 
     def _new_runner(self) -> Runner:
         configs, options = self.configs, self.catalog.options

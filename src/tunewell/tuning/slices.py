@@ -352,15 +352,6 @@ class SlicedTrials(Trials):
         else:
             self.runner.hurry()
 
-    def _drop_arguments(self) -> None:
-        """Nothing may keep the caller's arrays alive, not even until Python next looks for cycles."""
-        for name in "judge", "runner", "_bits":
-            if holder := vars(self).pop(name, None):
-                vars(holder).clear()
-        self._bits = None
-        for failure in self.failures.values():
-            failure.__traceback__ = failure.__cause__ = failure.__context__ = None
-
 
 class _Slice(contextlib.ExitStack):
     """What lasts for one call."""
