@@ -70,6 +70,7 @@ with tw.options(reproducible=False):
 LEAVING = """
 import pathlib, time, stand_ins, torch, triton
 from triton_kernels import blocks, increment, over
+stand_ins.driver.is_run = False  # The interpreter patches Triton's language under a thread that compiles.
 kernel = triton.autotune(blocks(16, 64), [])(increment)
 x, pid = torch.zeros(100), pathlib.Path("pid")
 while not (pid.exists() and pid.read_text()):
