@@ -203,8 +203,8 @@ def _entry(path: Path, pattern: str, given: object) -> dict[str, Any]:
         else:
             advice = did_you_mean(field, [*_FIELDS, *_OPTIONS])
             if isinstance(value, dict):
-                guess = f" {advice}" if advice.startswith("Did") else ""
-                advice = f"A pattern with dots needs quotes, as in {_EXAMPLE}.{guess}"
+                guess = f"{advice} " if advice.startswith("Did") else ""
+                advice = f"{guess}A pattern with dots needs quotes, as in {_EXAMPLE}."
             raise RulesError(f"{place}: there is no field {field!r}. {advice}")
     warps = [*entry.get("space", {}).get("num_warps", ()), entry.get("config", {}).get("num_warps", 1)]
     if wrong := [each for each in warps if type(each) is not int or each.bit_count() != 1 or each < 0]:
