@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import tunewell as tw
+
 
 def numbers(n=24):
     return torch.arange(1.0, n + 1)
@@ -122,4 +124,5 @@ def assert_compiles_around(twice, caller):
         model = torch.compile(lambda x: twice(x + 1) - 2, backend="eager")
         for n in 24, 24, 24, 19, 19, 19:
             assert torch.equal(model(numbers(n)), 2 * numbers(n))
-    assert caller in files and not [each for each in files if "/tunewell/" in each or each == "<string>"]
+    assert caller in files
+    assert not [each for each in files if each.startswith(tw.__path__[0]) or each == "<string>"]
