@@ -60,6 +60,21 @@ def test_what_is_written_to_sqlite_later_is_seen(tmp_path, home):
     assert not Layer(path).lacks({"n": 130}) and blocks(around(path, home), 130)[0] == 7
 
 
+@pytest.mark.parametrize("store", [None, "a.db", "a.json"])
+def test_a_winner_that_is_replaced_is_seen_though_the_problems_are_the_same(tmp_path, home, store):
+    catalog = Catalog(Options(home=home, store=store and tmp_path / store), (), ())
+    for block in 2, 32:
+        catalog.store.publish(decided(100, block), supersede=True)
+        assert blocks(Neighbourhood(catalog, "saxpy", DEVICE, BUILD), 128) == [block]
+
+
+def test_a_listing_keeps_one_decision_for_each_distinct_remark(tmp_path):
+    decisions = [decided(n, n, notes={"rejected": [{"BLOCK": n % 2}]}) for n in range(1, 9)]
+    listing = Layer(written(tmp_path / "a", decisions)).listing("saxpy", BUILD)
+    assert sorted(each["n"] for each in listing.problems[DEVICE]) == list(range(1, 9))
+    assert sorted(each.rejected[0]["BLOCK"] for each in listing.noted) == [0, 1]
+
+
 @pytest.mark.parametrize(
     "damage",
     [

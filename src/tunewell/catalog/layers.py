@@ -7,7 +7,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -62,10 +62,10 @@ class Layer:
     def decisions(
         self, kernel: str, device: str | None = None, problem: Problem | None = None
     ) -> list[StoredDecision]:
-        return self._read(StoredDecision, kernel, device, problem)
+        return list(self._read(StoredDecision, kernel, device, problem))
 
     def listing(self, kernel: str, build: Build) -> Listing:
-        """For guesses, which may be a little out of date. It is the same object until something changes."""
+        """For guesses, which may be a little out of date. It is the same object until it is read again."""
         name = self.path, self._names, kernel, build
         with _listers[name]:  # Threads that listed it side by side would each hold a copy.
             return self._current_listing(name, kernel, build)
@@ -76,8 +76,6 @@ class Layer:
         if known and known.signature == signature and started < known.expires:
             return known.listing
         listing = self._listed(kernel, build)
-        if known and listing.decisions is not None and known.listing == listing:
-            listing = known.listing
         cost = time.monotonic() - started
         expires = math.inf if os.path.isfile(self.path) else started + _LISTING_LIFE * cost
         if len(_listings) >= _MOST_LISTINGS:
@@ -91,10 +89,10 @@ class Layer:
             database, *others = self._databases()
             if not others and (skimmed := database.skim(_stored_names(kernel), build)):
                 return skimmed
-        return Listing.of(self.decisions(kernel), build)
+        return Listing.of(self._read(StoredDecision, kernel, None, None), build)
 
     def measurements(self, kernel: str, device: str | None, problem: Problem) -> list[Measurement]:
-        return self._read(Measurement, kernel, device, problem)
+        return list(self._read(Measurement, kernel, device, problem))
 
     def lacks(self, problem: Problem) -> bool:
         with contextlib.suppress(Error, OSError):  # Reading it will say what is wrong.
@@ -134,22 +132,19 @@ class Layer:
 
     def _read(
         self, kind: type[AnyRecord], kernel: str, device: str | None, problem: Problem | None
-    ) -> list[AnyRecord]:
+    ) -> Iterator[AnyRecord]:
         """Records under a card's former keys are given its present one."""
-        records: list[AnyRecord] = []
         keys = (None,) if device is None else stored_keys(device)
         try:
             for database, key in ((database, key) for database in self._databases() for key in keys):
                 for name in _stored_names(kernel):
-                    # What is stored under a bare function's name counts only if no run of ours made it.
-                    found = database.select(kind, name, key, problem)
-                    records.extend(each for each in found if name in (kernel, "") or not each.run)
+                    for each in database.select(kind, name, key, problem):
+                        # What is stored under a bare function's name counts only if no run of ours made it.
+                        if name in (kernel, "") or not each.run:
+                            present = current_key(each.device)
+                            yield each if present == each.device else each._replace(device=present)
         except (Error, OSError) as error:
             self._complain(error)
-        return [
-            each if (key := current_key(each.device)) == each.device else each._replace(device=key)
-            for each in records
-        ]
 
     def _complain(self, error: Exception) -> None:
         cause = error if isinstance(error, Error) else f"{self.path} cannot be read ({error})."

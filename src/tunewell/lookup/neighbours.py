@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,7 +37,7 @@ class Neighbour(NamedTuple):
 
 
 class _Index:
-    """One kernel's problems in all layers. A decision that was only listed is read when it is met."""
+    """One kernel's problems in all layers. A decision is read when it is met."""
 
     def __init__(self, layers: Sequence[Layer], listings: list[Listing], kernel: str, build: Build) -> None:
         self.listings = listings
@@ -47,8 +46,10 @@ class _Index:
         self.peaks: dict[str, tuple[float, float]] = {}
         self._searchers: dict[str, Neighbours] = {}
         # A method would make a cycle, which keeps an outdated index in memory long after its last use.
-        read = functools.partial(_neighbours_at, layers, listings, kernel, build)
-        self._read = functools.lru_cache(_MOST_READ)(read)
+        self._readers = [
+            functools.lru_cache(_MOST_READ)(functools.partial(_neighbours_at, layer, kernel, build, listing))
+            for layer, listing in zip(layers, listings, strict=True)
+        ]
         for listing in listings:
             for decision in listing.noted:
                 self._take_notes(decision)
@@ -68,22 +69,28 @@ class _Index:
             problems = (listing.problems.get(device, ()) for listing in self.listings)
             self._searchers[device] = Neighbours(list(itertools.chain.from_iterable(problems)))
         for position in self._searchers[device].closest(problem):
-            yield from self._read(device, position)
+            for listing, read in zip(self.listings, self._readers, strict=True):
+                if position < (count := len(listing.problems.get(device, ()))):
+                    yield from read(device, position)
+                    break
+                position -= count
+
+    def renew(self, listings: list[Listing]) -> bool:
+        """False if these differ from its own. A layer that was listed again may have other winners."""
+        if listings != self.listings:
+            return False
+        for old, new, read in zip(self.listings, listings, self._readers, strict=True):
+            if old is not new:
+                read.cache_clear()
+        self.listings = listings
+        return True
 
 
 def _neighbours_at(
-    layers: Sequence[Layer], listings: list[Listing], kernel: str, build: Build, device: str, position: int
+    layer: Layer, kernel: str, build: Build, listing: Listing, device: str, position: int
 ) -> list[Neighbour]:
-    """`position` counts the device's problems through all the layers."""
-    for layer, listing in zip(layers, listings, strict=True):
-        if position >= len(problems := listing.problems.get(device, ())):
-            position -= len(problems)
-        elif listing.decisions is not None:
-            return [Neighbour(layer, listing.decisions[device][position])]
-        else:
-            found = layer.decisions(kernel, device, problems[position])
-            return [Neighbour(layer, each) for each in preferred_first(found, build)]
-    raise IndexError(position)
+    found = layer.decisions(kernel, device, listing.problems[device][position])
+    return [Neighbour(layer, each) for each in preferred_first(found, build)]
 
 
 _indexes: dict[object, _Index] = {}
@@ -103,7 +110,7 @@ class Neighbourhood:
         self._kernel, self._device, self._build, self._peaks = kernel, device, build, peaks
         name = kernel, build, *(layer.path for layer in catalog.layers)
         listings = [layer.listing(kernel, build) for layer in catalog.layers]
-        if (index := _indexes.get(name)) is None or not all(map(operator.is_, listings, index.listings)):
+        if (index := _indexes.get(name)) is None or not index.renew(listings):
             if len(_indexes) >= _MOST_INDEXES:
                 _indexes.clear()
             index = _indexes[name] = _Index(catalog.layers, listings, kernel, build)

@@ -8,31 +8,42 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tunewell.core.records import Build, Measurement, Problem, StoredDecision
+from tunewell.core.records import Build, Measurement, Problem, StoredDecision, canonical
 from tunewell.store.codec import AnyRecord, Keep, Record
 
 
 def preferred_first(decisions: Iterable[StoredDecision], build: Build) -> list[StoredDecision]:
-    """Those of `build`, and then the newest."""
-    return sorted(decisions, key=lambda each: (each.build == build, each.taken), reverse=True)
+    return sorted(decisions, key=lambda each: _preference(each, build), reverse=True)
+
+
+def _preference(decision: StoredDecision, build: Build) -> tuple[bool, str]:
+    """Those of `build` rank highest, and then the newest."""
+    return decision.build == build, decision.taken
 
 
 class Listing(NamedTuple):
-    """What the search for the nearest decision needs of one kernel: by device, the preferred first."""
+    """What the search for the nearest decision needs of one kernel: by device, the preferred first.
+
+    A decision takes ten times the memory of its problem, so it is read again only when it is needed.
+    """
 
     problems: dict[str, list[Problem]]
-    decisions: dict[str, list[StoredDecision]] | None  # One for each problem. None if they were not read.
     noted: list[StoredDecision]  # Between them, these hold all notes of rejected configs and of peaks.
 
     @classmethod
     def of(cls, decisions: Iterable[StoredDecision], build: Build) -> Listing:
-        ordered = preferred_first(decisions, build)
-        by_device: dict[str, list[StoredDecision]] = {}
-        for each in ordered:
-            by_device.setdefault(each.device, []).append(each)
-        problems = {device: [each.problem for each in own] for device, own in by_device.items()}
-        noted = [each for each in ordered if "rejected" in each.notes or "peaks" in each.notes]
-        return cls(problems, by_device, noted)
+        rows = []
+        noted: dict[tuple[str, str, str], StoredDecision] = {}
+        for each in decisions:
+            rows.append((_preference(each, build), each.device, each.problem))
+            if any(notes := [each.notes.get("rejected"), each.notes.get("peaks")]):
+                remark = each.device, each.build.source, repr(notes)
+                noted[remark] = preferred_first([noted.get(remark, each), each], build)[0]
+        problems: dict[str, dict[str, Problem]] = {}
+        for _, device, problem in sorted(rows, key=lambda row: row[0], reverse=True):
+            problems.setdefault(device, {}).setdefault(canonical(problem), problem)
+        by_device = {device: list(own.values()) for device, own in problems.items()}
+        return cls(by_device, preferred_first(noted.values(), build))
 
 
 class Database(ABC):

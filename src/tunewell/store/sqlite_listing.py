@@ -34,7 +34,7 @@ def skim(connection: sqlite3.Connection, kernels: Iterable[str], build: Build) -
             rejected, peaks = json.loads(notes)
             fields = {"rejected": rejected, "peaks": peaks}
             noted.append(StoredDecision("", device, Build(source), "", {}, {}, notes=fields))
-    return Listing({device: _problems(own) for device, own in texts.items()}, None, noted)
+    return Listing({device: _problems(own) for device, own in texts.items()}, noted)
 
 
 def _problems(texts: Iterable[str]) -> list[Problem]:
