@@ -1,6 +1,7 @@
 """The nearest decisions, whichever kind of database holds them."""
 
 import contextlib
+import pickle
 import sqlite3
 
 import pytest
@@ -10,6 +11,7 @@ from tunewell.catalog.layers import Catalog, Layer
 from tunewell.catalog.open import open_store
 from tunewell.core.errors import TunewellWarning
 from tunewell.core.options import Options
+from tunewell.fleet.remote_store import RemoteStore
 from tunewell.lookup.neighbours import Neighbourhood
 from tunewell.store import sqlite_cursor
 
@@ -65,6 +67,14 @@ def test_a_winner_that_is_replaced_is_seen_though_the_problems_are_the_same(tmp_
     catalog = Catalog(Options(home=home, store=store and tmp_path / store), (), ())
     for block in 2, 32:
         catalog.store.publish(decided(100, block), supersede=True)
+        assert blocks(Neighbourhood(catalog, "saxpy", DEVICE, BUILD), 128) == [block]
+
+
+def test_a_workers_neighbours_come_from_its_present_assignment(home):
+    options = Options(home=home)
+    for block in 2, 32:
+        store = RemoteStore(options, [pickle.dumps([decided(100, block, notes={})])], print)
+        catalog = Catalog(options, (), (), store)
         assert blocks(Neighbourhood(catalog, "saxpy", DEVICE, BUILD), 128) == [block]
 
 

@@ -40,16 +40,12 @@ class _Index:
     """One kernel's problems in all layers. A decision is read when it is met."""
 
     def __init__(self, layers: Sequence[Layer], listings: list[Listing], kernel: str, build: Build) -> None:
-        self.listings = listings
+        self.listings, self._kernel, self._build = listings, kernel, build
         self.devices = list(dict.fromkeys(device for listing in listings for device in listing.problems))
         self.rejected: dict[tuple[str, str], set[str]] = {}  # by device and source
         self.peaks: dict[str, tuple[float, float]] = {}
         self._searchers: dict[str, Neighbours] = {}
-        # A method would make a cycle, which keeps an outdated index in memory long after its last use.
-        self._readers = [
-            functools.lru_cache(_MOST_READ)(functools.partial(_neighbours_at, layer, kernel, build, listing))
-            for layer, listing in zip(layers, listings, strict=True)
-        ]
+        self._readers = list(map(self._reader, layers, listings))
         for listing in listings:
             for decision in listing.noted:
                 self._take_notes(decision)
@@ -75,15 +71,20 @@ class _Index:
                     break
                 position -= count
 
-    def renew(self, listings: list[Listing]) -> bool:
+    def renew(self, layers: Sequence[Layer], listings: list[Listing]) -> bool:
         """False if these differ from its own. A layer that was listed again may have other winners."""
         if listings != self.listings:
             return False
-        for old, new, read in zip(self.listings, listings, self._readers, strict=True):
-            if old is not new:
-                read.cache_clear()
+        for at, (layer, listing) in enumerate(zip(layers, listings, strict=True)):
+            if listing is not self.listings[at]:
+                self._readers[at] = self._reader(layer, listing)
         self.listings = listings
         return True
+
+    def _reader(self, layer: Layer, listing: Listing) -> Callable[[str, int], list[Neighbour]]:
+        # A method would make a cycle, which keeps an outdated index in memory long after its last use.
+        read = functools.partial(_neighbours_at, layer, self._kernel, self._build, listing)
+        return functools.lru_cache(_MOST_READ)(read)
 
 
 def _neighbours_at(
@@ -110,7 +111,7 @@ class Neighbourhood:
         self._kernel, self._device, self._build, self._peaks = kernel, device, build, peaks
         name = kernel, build, *(layer.path for layer in catalog.layers)
         listings = [layer.listing(kernel, build) for layer in catalog.layers]
-        if (index := _indexes.get(name)) is None or not index.renew(listings):
+        if (index := _indexes.get(name)) is None or not index.renew(catalog.layers, listings):
             if len(_indexes) >= _MOST_INDEXES:
                 _indexes.clear()
             index = _indexes[name] = _Index(catalog.layers, listings, kernel, build)
